@@ -1,0 +1,31 @@
+"""Skips for what a computer may lack, and a cache of fits that belongs to the test run."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def uci_files_present():
+    from add_nbs.data.uci import DATASETS, find_file
+
+    return all(find_file(name) for name in DATASETS)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    if item.get_closest_marker("uci") and not uci_files_present():
+        reason = "the UCI files are absent: set ADD_NBS_DATA to their folder"
+        pytest.fail(reason) if os.environ.get("ADD_NBS_REQUIRE_DATA") else pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def _offline_with_own_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("ADD_NBS_OFFLINE", "1")
+    monkeypatch.setenv("ADD_NBS_CACHE", str(tmp_path / "fits"))
