@@ -29,3 +29,10 @@ def pytest_runtest_setup(item):
 def _offline_with_own_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("ADD_NBS_OFFLINE", "1")
     monkeypatch.setenv("ADD_NBS_CACHE", str(tmp_path / "fits"))
+
+
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    """One cache of fits for the whole test run, across its worker processes."""
+    base = tmp_path_factory.getbasetemp()
+    return (base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base) / "shared-fits"

@@ -64,7 +64,7 @@ def likelihood_gradient(fit: Record, c: float) -> float:
     put(fit.d_noise, 0, 0.5 * total(shares - squares) * fit.learns_noise)
     return 0.5 * total(shares * (LOG_2PI + rho) + squares)
 
-# %% ../../../nbs/74_fused_fit.ipynb #b379ca81
+# %% ../../../nbs/74_fused_fit.ipynb #64a72343
 class FusedFit:
     """One network and its data, laid out for a kernel. Subclasses give `kernel` and `lay_out`."""
 
@@ -79,8 +79,8 @@ class FusedFit:
 
     def __init__(self, net: BayesianNetwork, data: TrainingSet, batch_size: int, seed: int) -> None:
         self.batch = padded(min(batch_size, len(data)))
-        self.tensors = {p: name.rpartition(".")[2] in self.transposed for name, p in net.named_parameters()}
-        self.parameters = Parameters({p: self._view(p).numpy(force=True) for p in self.tensors})
+        self.flipped = {id(p) for name, p in net.named_parameters() if name.split(".")[-1] in self.transposed}
+        self.parameters = Parameters({p: self._view(p).numpy(force=True) for p in net.parameters()})
         self.copies: dict[Any, np.ndarray] = dict(self.parameters.value)
         self.inputs = aligned(net.n_in, self.batch)
         self.outputs, self.d_outputs = aligned(2, net.likelihood.n_outputs, self.batch)
@@ -101,7 +101,7 @@ class FusedFit:
         raise NotImplementedError
 
     def _view(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().T if self.tensors.get(tensor) else tensor.detach()
+        return tensor.detach().T if id(tensor) in self.flipped else tensor.detach()
 
     def learned(self, module: nn.Module, *names: str) -> dict[str, np.ndarray]:
         """Record fields for these parameters of `module`: `name` and its gradient `d_name`."""
@@ -138,7 +138,7 @@ class FusedFit:
     def gradient(self, parameter: Tensor) -> Tensor:
         """The last step's gradient for one of the network's parameters, in that parameter's shape."""
         array = self.parameters.gradient[parameter][..., : self._view(parameter).shape[-1]]
-        return torch.tensor(array.T if self.tensors[parameter] else array)
+        return torch.tensor(array.T if id(parameter) in self.flipped else array)
 
 # %% ../../../nbs/74_fused_fit.ipynb #e2534952
 def kernel_noise(seed: int) -> Normal:

@@ -1,0 +1,32 @@
+# conda env create -f environment.yml && conda activate add-nbs && pip install --no-deps -e .
+# For a GPU, replace pytorch-cpu with pytorch-gpu.
+name: add-nbs
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11,<3.13
+  - pip
+  - joblib>=1.4
+  - matplotlib-base>=3.8
+  - numba>=0.61
+  - numpy>=2.0
+  - pandas>=2.2
+  - platformdirs>=4
+  - pooch>=1.8
+  - pytorch-cpu>=2.11
+  - scikit-learn>=1.6
+  - scipy>=1.13
+  - seaborn-base>=0.13
+  - threadpoolctl>=3.5
+  - tqdm>=4.66
+  # for the notebooks and the tests
+  - hypothesis
+  - ipykernel
+  - mypy
+  - pytest
+  - pytest-xdist
+  - ruff
+  - sympy
+  - pip:
+      - nbdev>=3.3

@@ -1,0 +1,59 @@
+"""Imports run one way, and the library loads no more than it needs."""
+
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from add_nbs.fingerprints import imported_modules
+
+TOP = Path(__file__).parents[1]
+MODULES = sorted(
+    ".".join(path.relative_to(TOP).with_suffix("").parts) for path in TOP.glob("add_nbs/**/[!_]*.py")
+)
+PLUMBING = {"errors", "files", "fingerprints"}
+METHOD = {"priors", "networks", "training"}
+MAY_IMPORT = {
+    **dict.fromkeys([*PLUMBING, "data", "priors"], set()),
+    "networks": {"priors"},
+    "training": {"priors", "networks"},
+    "baselines": METHOD | {"data"},
+    "tabular": METHOD | {"data"},
+    "experiments": METHOD | {"data", "baselines", "tabular"},
+    "cli": {"experiments", "tabular"},
+}
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_imports_run_one_way(module):
+    package = module.split(".")[1]
+    used = {name.split(".")[1] for name in imported_modules(module)} - {""}
+    assert used <= MAY_IMPORT[package] | PLUMBING | {package}
+
+
+def test_imports_are_seen():
+    assert "add_nbs.priors.scales" in imported_modules("add_nbs.networks.resnet")
+
+
+def loaded_by(code):
+    script = f"{code}\nimport sys; print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+
+
+def test_help_needs_nothing_heavy():
+    assert not {"torch", "numba", "pandas", "numpy"} & loaded_by("import add_nbs.cli as c; c.parser()")
+
+
+def test_no_module_needs_the_notebook_tools_or_an_optional_library():
+    loaded = loaded_by("import " + ", ".join(MODULES))
+    assert not {"nbdev", "fastcore", "IPython", "pooch", "dask", "distributed", "jax"} & loaded
+
+
+def test_the_conda_environment_lists_every_dependency():
+    project = tomllib.loads((TOP / "pyproject.toml").read_text())["project"]
+    conda = (TOP / "environment.yml").read_text().replace("-base", "").replace("pytorch-cpu", "torch")
+    listed = set(re.findall(r"- (\S+)", conda))
+    assert {*project["dependencies"], *project["optional-dependencies"]["dev"]} <= listed

@@ -1,0 +1,152 @@
+"""`add-nbs reproduce` as a user meets it: resuming, jobs, missing data and mistakes."""
+
+import configparser
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from add_nbs.cli import main
+from add_nbs.experiments.add_fits import resnet_fits
+from add_nbs.experiments.catalogue import CATALOGUE, find_experiment
+from add_nbs.experiments.gallery import page
+from add_nbs.experiments.reproduce import gallery_of, stored
+from add_nbs.experiments.runner import FitCache
+from add_nbs.experiments.settings import load_profile
+
+TOP = Path(__file__).parents[1]
+TINY = {"add.datasets": "diabetes", "add.splits": "2", "add.epochs": "150", "add.tuned_steps": "1000"}
+
+
+def tiny_settings(folder, **changes):
+    parser = configparser.ConfigParser()
+    parser["quick"] = parser["paper"] = load_profile("quick").text | TINY | changes
+    with (folder / "tiny.ini").open("w") as file:
+        parser.write(file)
+    return str(folder / "tiny.ini")
+
+
+@pytest.fixture
+def command(tmp_path):
+    return ["reproduce", "add-table1", "--settings", tiny_settings(tmp_path), "--device", "cpu"]
+
+
+def numbers(out):
+    return pd.read_csv(out / "results" / "add-table1.csv").drop(columns="seconds")
+
+
+def cached(tmp_path):
+    return {path: path.stat().st_mtime_ns for path in (tmp_path / "fits").glob("*.npz")}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="kills a process group")
+def test_a_killed_run_resumes_to_the_numbers_of_an_unbroken_one(command, tmp_path):
+    broken = [*command, "--out", str(tmp_path / "broken"), "--jobs", "2"]
+    program = Path(sys.executable).with_name("add-nbs")
+    with subprocess.Popen([program, *broken], stderr=subprocess.DEVNULL, start_new_session=True) as process:
+        while len(cached(tmp_path)) < 5 and process.poll() is None:
+            time.sleep(0.002)
+        os.killpg(process.pid, signal.SIGKILL)
+    saved = cached(tmp_path)
+    assert main(broken) == 0
+    assert 5 <= len(saved) < len(numbers(tmp_path / "broken"))
+    assert saved.items() <= cached(tmp_path).items()  # not trained again
+
+    assert main([*command, "--out", str(tmp_path / "unbroken"), "--jobs", "1", "--fresh"]) == 0
+    assert not saved.items() & cached(tmp_path).items()  # trained again
+    pd.testing.assert_frame_equal(
+        numbers(tmp_path / "broken"), numbers(tmp_path / "unbroken"), check_exact=True
+    )
+
+
+def test_files_are_named_and_can_be_redrawn_without_training(command, tmp_path, capsys):
+    out = tmp_path / "out"
+    assert main([*command, "--out", str(out), "--jobs", "1"]) == 0
+    files = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+    assert {f"wrote {path}" for path in files} == set(capsys.readouterr().out.splitlines())
+    record = json.loads(files[out / "results" / "add-table1.json"])
+    assert record["settings"]["add.epochs"] == 150 and record["hardware"] and record["versions"]["torch"]
+
+    for path in [*cached(tmp_path), out / "add-table1.png", out / "add-table1.md"]:
+        path.unlink()
+    assert main([*command, "--out", str(out), "--from-results", "--pdf"]) == 0
+    assert all(path.read_bytes() == content for path, content in files.items())
+    assert (out / "add-table1.pdf").is_file() and not cached(tmp_path)
+
+    assert main([*command, "--out", str(out), "--profile", "paper"]) == 1
+    assert "holds results of the profile quick" in capsys.readouterr().err
+
+
+def test_the_cache_tells_fits_apart_and_survives_damage(tmp_path):
+    from add_nbs.experiments.experiment import Outcome
+
+    fit, other_split = resnet_fits(load_profile("quick"), "yacht", "add", "paper")[:2]
+    FitCache().save(fit, Outcome({"rmse": 1.0}, {}))
+    assert FitCache().load(fit).row == {"rmse": 1.0}
+    assert (
+        FitCache().load(other_split) is FitCache("cuda").load(fit) is FitCache(fresh=True).load(fit) is None
+    )
+    assert FitCache().load(replace(fit, settings=fit.settings | {"epochs": 1})) is None
+    (path,) = cached(tmp_path)
+    path.write_bytes(path.read_bytes()[:40])
+    assert FitCache().load(fit) is None
+
+
+def test_only_the_quick_profile_substitutes_data(tmp_path, capsys):
+    settings = tiny_settings(tmp_path, **{"add.datasets": "yacht", "add.recipes": "paper"})
+    command = ["reproduce", "add-table1", "--settings", settings, "--data-dir", str(tmp_path), "--jobs", "1"]
+    assert main([*command, "--profile", "paper", "--out", str(tmp_path / "paper")]) == 1
+    assert "yacht.txt" in capsys.readouterr().err and not (tmp_path / "paper").exists()
+
+    assert main([*command, "--out", str(tmp_path / "quick")]) == 0
+    assert "diabetes" in capsys.readouterr().err
+    assert "diabetes table stands in" in (tmp_path / "quick" / "README.md").read_text()
+
+    (tmp_path / "yacht.txt").write_text("1 2 3")
+    assert main([*command, "--out", str(tmp_path / "quick")]) == 1
+
+
+@pytest.mark.parametrize(
+    "changes, words, message",
+    [
+        ({}, ["--jobs", "0"], "jobs must be"),
+        ({}, ["--profile", "slow"], "no profile 'slow'"),
+        ({}, ["--settings", "absent.ini"], "Cannot read the settings"),
+        ({"add.splits": "many"}, [], "add.splits in [quick] must be one whole number"),
+        ({"add.recipes": "best"}, [], "choose from paper"),
+        ({"add.datasets": "yatch"}, [], "yatch"),
+    ],
+)
+def test_a_mistake_is_one_message(changes, words, message, tmp_path, capsys):
+    settings = tiny_settings(tmp_path, **changes)
+    assert (
+        main(["reproduce", "add-table1", "--settings", settings, "--out", str(tmp_path / "o"), *words]) == 1
+    )
+    assert message in capsys.readouterr().err
+
+
+def test_a_readme_of_ones_own_is_not_overwritten(command, tmp_path):
+    (tmp_path / "README.md").write_text("mine")
+    assert main([*command, "--out", str(tmp_path)]) == 1
+    assert (tmp_path / "README.md").read_text() == "mine"
+
+
+@pytest.mark.parametrize("id", CATALOGUE)
+def test_committed_results_match_the_paper_profile_and_their_page(id):
+    experiment, results, profile = find_experiment(id), stored(id), load_profile("paper")
+    assert len(experiment.fits(profile)) == len(results.rows)
+    assert profile.used == results.provenance["settings"]
+    assert (TOP / "figures" / f"{id}.md").read_text(encoding="utf-8") == page(experiment, results)
+
+
+def test_the_gallery_is_current_and_small():
+    assert (TOP / "figures" / "README.md").read_text(encoding="utf-8") == gallery_of(TOP / "figures")
+    files = [*TOP.glob("figures/*.*"), *TOP.glob("figures/results/*")]
+    assert sum(path.stat().st_size for path in files) < 15e6
