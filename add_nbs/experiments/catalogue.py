@@ -11,9 +11,14 @@ from typing import Any
 
 from ..errors import UserError
 
-# %% ../../nbs/94_catalogue.ipynb #cc310dd1
+# %% ../../nbs/94_catalogue.ipynb #8dd53be5
 CATALOGUE = {
-    "add-table1": ("add_table1", "Table 1 of the ADD paper: test RMSE on three data sets"),
+    "add-fig1": ("add_figures_1_2", "ADD, Figure 1: which weights share a scale"),
+    "add-fig2": ("add_figures_1_2", "ADD, Figure 2: the hyper-priors and their updates"),
+    "add-table1": ("add_table1", "ADD, Table 1: test error on three data sets"),
+    "add-fig3": ("add_fig3", "ADD, Figure 3: the posterior of the residual block"),
+    "add-fig4": ("add_fig4", "ADD, Figure 4: robustness to depth"),
+    "add-depth": ("add_depth", "Ours: finding the depth"),
 }
 
 
