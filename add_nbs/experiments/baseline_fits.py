@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['train_dropout', 'train_pbp', 'baseline_fits']
 
-# %% ../../nbs/97_baseline_fits.ipynb #bbf8a842
+# %% ../../nbs/97_baseline_fits.ipynb #1f8964ac
+from typing import Any
+
 from ..baselines.dropout import fit_dropout
 from ..baselines.pbp import fit_pbp
 from ..data.metrics import split_scores
@@ -13,7 +15,7 @@ from .experiment import Fit, Job, Outcome
 from .scoring import score_networks
 from .settings import Profile
 
-# %% ../../nbs/97_baseline_fits.ipynb #c7be4ba3
+# %% ../../nbs/97_baseline_fits.ipynb #3ead0a48
 def train_dropout(job: Job) -> list[Outcome]:
     """Choose dropout's rate and precision on training rows, refit, and score."""
     splits, first = job.splits(), job.fits[0]
@@ -44,7 +46,7 @@ def baseline_fits(profile: Profile, dataset: str) -> list[Fit]:
         "rates": profile.numbers("dropout.rates"),
         "precisions": profile.numbers(f"dropout.precisions.{dataset}"),
     }
-    methods = [
+    methods: list[Any] = [
         (
             train_dropout,
             "dropout",

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from .resnet import BayesLinear, BayesResNet
 
-# %% ../../nbs/25_removal.ipynb #dd3aa1e4
+# %% ../../nbs/25_removal.ipynb #63307be3
 @torch.no_grad()
 def silence_rows(layer: BayesLinear, rows: Tensor, mean_input: Tensor | None = None) -> None:
     """Zero the rows of `layer` that the mask `rows` marks, in place."""
     if mean_input is not None:
-        layer.bias += (mean_input * rows) @ layer.mu
+        layer.bias.add_((mean_input * rows) @ layer.mu)
     layer.mu[rows] = 0
     layer.logvar[rows] = -torch.inf
 
