@@ -13,6 +13,8 @@ _HOMES = {
     "InverseGamma": "priors.hyperpriors",
     "HalfCauchy": "priors.hyperpriors",
     "LogUniform": "priors.hyperpriors",
+    "BayesResNet": "networks.resnet",
+    "HorseshoeNet": "networks.horseshoe",
     "load_uci": "data.uci",
     "standard_splits": "data.splits",
 }

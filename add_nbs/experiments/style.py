@@ -16,16 +16,19 @@ import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-# %% ../../nbs/93_style.ipynb #08ff2005
+# %% ../../nbs/93_style.ipynb #040f5f93
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 PURPLE, SKY, GREY, BLACK = "#CC79A7", "#56B4E9", "#7F7F7F", "#000000"
 PALETTE = [BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY, BLACK]
 
 COLOURS = {"fixed": GREY, "ard": GREEN, "add": ORANGE, "ard-add": BLUE, "dropout": PURPLE, "pbp": SKY}
 COLOURS |= {"inverse-gamma": PURPLE, "half-cauchy": GREEN, "log-uniform": RED}
+COLOURS |= {"gaussian": GREY, "horseshoe": ORANGE, "regularized-horseshoe": BLUE, "vmg": PURPLE}
+COLOURS |= {"factorised": ORANGE, "semi-structured": GREEN, "structured": BLUE}
 
 LABELS = {"fixed": "fixed variance", "ard": "ARD", "add": "ADD", "ard-add": "ARD-ADD", "pbp": "PBP"}
 LABELS |= {"inverse-gamma": "inverse gamma", "half-cauchy": "half-Cauchy"}
+LABELS |= {"gaussian": "Gaussian", "horseshoe": "HS", "regularized-horseshoe": "reg-HS", "vmg": "VMG"}
 
 
 def label(name: str) -> str:

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['NOTHING', 'Judge', 'without_each_block', 'row_worths', 'prune']
 
-# %% ../../nbs/26_pruning.ipynb #078726f7
+# %% ../../nbs/26_pruning.ipynb #020f337a
 import copy
-from functools import singledispatch
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import UserError
-from ..networks.base import BayesianNetwork, Normal
+from ..networks.base import BayesianNetwork, Network, Normal
+from ..networks.horseshoe import HorseshoeNet
 from ..networks.removal import remove_dead, silence_block, silence_rows
 from ..networks.resnet import BayesLinear, BayesResNet
 from ..priors.scales import gaussian_kl
@@ -118,16 +118,14 @@ def _prune_rows(net: BayesResNet, judge: Judge) -> BayesResNet | None:
         count //= 2
     return None
 
-# %% ../../nbs/26_pruning.ipynb #eef3e926
-@singledispatch
-def prune(net: Any, data: TrainingSet, kl_weight: float = 1.0, seed: int = 0) -> Any:
+# %% ../../nbs/26_pruning.ipynb #a4ecc678
+def prune(net: Network, data: TrainingSet, kl_weight: float = 1.0, seed: int = 0) -> Network:
     """A copy of a trained network without its dead parts. Give the data and KL weight that trained it."""
-    raise UserError(f"There is no pruning rule for a {type(net).__name__}.")
-
-
-@prune.register
-def _prune_resnet(net: BayesResNet, data: TrainingSet, kl_weight: float = 1.0, seed: int = 0) -> BayesResNet:
-    judge, net = Judge(data, kl_weight, seed), remove_dead(net).to("cpu", torch.float32)
-    while smaller := _prune_rows(net, judge) or _prune_a_block(net, judge):
-        (net := remove_dead(smaller)).em_step()
-    return net
+    if isinstance(net, HorseshoeNet):
+        return net.pruned()
+    if not isinstance(net, BayesResNet):
+        raise UserError(f"There is no pruning rule for a {type(net).__name__}.")
+    judge, small = Judge(data, kl_weight, seed), remove_dead(net).to("cpu", torch.float32)
+    while smaller := _prune_rows(small, judge) or _prune_a_block(small, judge):
+        (small := remove_dead(smaller)).em_step()
+    return cast(Network, small)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KERNELS', 'choose_device', 'choose_engine', 'FusedEngine', 'train']
 
-# %% ../../nbs/15_train.ipynb #bf18a01b
+# %% ../../nbs/15_train.ipynb #60cdda3a
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -15,12 +15,13 @@ from torch import Tensor
 from ..errors import DivergenceError, UserError, require_count
 from ..networks.base import BayesianNetwork
 from .fused.fit import FusedFit
+from .fused.horseshoe import FusedHorseshoe
 from .fused.resnet import FusedResNet
 from .schedules import Chunk, Schedule, TrainingSet, plan
 from .torch_engine import TorchEngine
 
-# %% ../../nbs/15_train.ipynb #2575ca08
-KERNELS: list[type[FusedFit]] = [FusedResNet]
+# %% ../../nbs/15_train.ipynb #890b809d
+KERNELS: list[type[FusedFit]] = [FusedResNet, FusedHorseshoe]
 
 
 def choose_device(device: str | torch.device) -> torch.device:

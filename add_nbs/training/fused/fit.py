@@ -122,7 +122,7 @@ def likelihood_gradient(fit: Record, c: float) -> float:
         return _constant_noise(fit, c)
     return _input_dependent_noise(fit) if fit.likelihood == 1 else _categorical(fit)
 
-# %% ../../../nbs/74_fused_fit.ipynb #15b1e8a9
+# %% ../../../nbs/74_fused_fit.ipynb #16d48b35
 class FusedFit:
     """One network and its data, laid out for a kernel. Subclasses give `kernel` and `lay_out`."""
 
@@ -138,7 +138,8 @@ class FusedFit:
 
     def __init__(self, net: BayesianNetwork, data: TrainingSet, batch_size: int, seed: int) -> None:
         self.batch = padded(min(batch_size, len(data)))
-        self.flipped = {id(p) for name, p in net.named_parameters() if name.split(".")[-1] in self.transposed}
+        endings = tuple(f".{name}" for name in self.transposed)
+        self.flipped = {id(p) for name, p in net.named_parameters() if f".{name}".endswith(endings)}
         self.parameters = Parameters({p: self._view(p).numpy(force=True) for p in net.parameters()})
         self.copies: dict[Any, np.ndarray] = dict(self.parameters.value)
         self.inputs = aligned(net.n_in, self.batch)
