@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import UserError
 
-# %% ../../nbs/94_catalogue.ipynb #09545253
+# %% ../../nbs/94_catalogue.ipynb #30c62e63
 CATALOGUE = {
     "add-fig1": ("add_figures_1_2", "ADD, Figure 1: which weights share a scale"),
     "add-fig2": ("add_figures_1_2", "ADD, Figure 2: the hyper-priors and their updates"),
@@ -19,8 +19,12 @@ CATALOGUE = {
     "add-fig3": ("add_fig3", "ADD, Figure 3: the posterior of the residual block"),
     "add-fig4": ("add_fig4", "ADD, Figure 4: robustness to depth"),
     "add-depth": ("add_depth", "Ours: finding the depth"),
+    "hs-uncertainty": ("hs_uncertainty", "Horseshoe: what a Bayesian network is for"),
+    "hs-width": ("hs_width", "Horseshoe: what width does to a Gaussian network"),
     "hs-density": ("hs_density", "Horseshoe: the density of one weight"),
+    "hs-schematics": ("hs_schematics", "Horseshoe: the groups, and the structured posterior"),
     "hs-prior-draws": ("hs_prior_draws", "Horseshoe: functions drawn from the prior"),
+    "hs-toy": ("hs_toy", "Horseshoe: fits to the toy data"),
 }
 
 
