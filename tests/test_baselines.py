@@ -169,7 +169,7 @@ def plain_pbp(start, x, y, orders):
             for j, i in np.ndindex(m.T.shape):
                 whole = np.array([1 / v[i, j].item(), (m[i, j] / v[i, j]).item(), *prior])
                 precision, shift, a, b = cavity = whole - sites.get((k, i, j), [5 / 6, 0, 0, 0])
-                if precision > 1e-6 and a > 1 and b > 0:
+                if precision > 0.05 and a > 1 and b > 0:
                     v[i, j] = 1 / (precision + (a - 1) / b)
                     m[i, j] = shift * v[i, j]
                     prior[:] = plain_gamma(a, b, shift / precision, torch.tensor(1 / precision))

@@ -197,12 +197,12 @@ def _absorb_rows(
                     new_m, new_v = match_gaussian(m_i[j], v_i[j], d_m[j], d_v[j])
                     m_i[j], v_i[j] = (new_m, new_v) if new_v > 1e-100 else (m_i[j], v_i[j])
 
-# %% ../../nbs/18_pbp.ipynb #e794fa5e
+# %% ../../nbs/18_pbp.ipynb #c82bd179
 @part
 def refine_weight(m: float, v: float, prior: np.ndarray, site: np.ndarray) -> tuple[float, float]:
     """A weight's new mean and variance. Updates its `site`, and the shape and rate in `prior`."""
     precision, shift, a, b = 1 / v - site[0], m / v - site[1], prior[0] - site[2], prior[1] - site[3]
-    if not (precision > 1e-6 and a > 1 and b > 0):
+    if not (precision > 0.05 and a > 1 and b > 0):
         return m, v
     cavity_m, cavity_v = shift / precision, 1 / precision
     _, d_m, d_v = log_evidence(-cavity_m, cavity_v + b / (a - 1))

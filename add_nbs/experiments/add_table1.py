@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['PRIORS', 'BASELINES', 'PRINTED', 'RETUNED_DROPOUT', 'ADD_TABLE1', 'fits', 'tables', 'draw', 'claims']
 
-# %% ../../nbs/21_add_table1.ipynb #4c0aee44
+# %% ../../nbs/21_add_table1.ipynb #595a74bf
 from itertools import product
 
 import numpy as np
 import pandas as pd
-from .baseline_fits import baseline_fits
 from matplotlib.figure import Figure
 
 from .add_fits import resnet_fits
+from .baseline_fits import baseline_fits
 from add_nbs.experiments.experiment import (
     Experiment,
     Fit,
@@ -24,7 +24,7 @@ from add_nbs.experiments.experiment import (
     standard_error,
 )
 from .settings import Profile
-from .style import BLACK, BLUE, GREEN, ORANGE, PURPLE, label, panels
+from .style import BLACK, BLUE, GREEN, ORANGE, PURPLE, SKY, label, panels
 from ..training.recipes import RECIPES
 
 # %% ../../nbs/21_add_table1.ipynb #b65c4e5a
@@ -48,7 +48,7 @@ def fits(profile: Profile) -> list[Fit]:
     ours = [fit for dataset, recipe, prior in grid for fit in resnet_fits(profile, dataset, prior, recipe)]
     return ours + [fit for dataset in datasets for fit in baseline_fits(profile, dataset)]
 
-# %% ../../nbs/21_add_table1.ipynb #021b3928
+# %% ../../nbs/21_add_table1.ipynb #e8f464a9
 def _recipes(results: Results) -> list[str]:
     return [recipe for recipe in results.levels("recipe") if recipe in RECIPES]
 
@@ -88,6 +88,7 @@ def draw(results: Results) -> Figure:
     )
     figure, axes = panels(1, len(datasets), size=(3.5 if len(datasets) > 1 else 6.5, 3.2), squeeze=False)
     looks = {"paper": (ORANGE, "s", -0.1), "authors": (GREEN, "^", 0.1), "tuned": (BLUE, "o", 0.3)}
+    looks |= {"baseline": (PURPLE, "v", 0.0), "gal": (SKY, "P", 0.3)}
     for ax, dataset in zip(axes[0], datasets, strict=True):
         if dataset in PRINTED:
             mean, error = np.array([PRINTED[dataset][m] for m in methods]).T
@@ -95,7 +96,7 @@ def draw(results: Results) -> Figure:
                 np.arange(len(methods)) - 0.3, mean, error, fmt="D", c=BLACK, mfc="w", label="printed"
             )
         for recipe in results.levels("recipe"):
-            colour, marker, shift = looks.get(recipe, (PURPLE, "v", 0.0))
+            colour, marker, shift = looks[recipe]
             found = (
                 results.where(dataset=dataset, recipe=recipe).groupby("method")["rmse"].agg(["mean", "sem"])
             )
@@ -103,10 +104,14 @@ def draw(results: Results) -> Figure:
             ax.errorbar(x, found["mean"], found["sem"], fmt=marker, c=colour, label=f"ours: {recipe}")
         ax.set_xticks(range(len(methods)), map(label, methods))
         ax.set(title=dataset, ylim=(0, None), ylabel="test RMSE (target's units)" if ax is axes[0, 0] else "")
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
+    figure.legend(
+        *axes[0, 0].get_legend_handles_labels(),
+        loc="outside upper center",
+        ncols=6 if len(datasets) > 1 else 3,
+    )
     return figure
 
-# %% ../../nbs/21_add_table1.ipynb #010295a1
+# %% ../../nbs/21_add_table1.ipynb #37171a55
 def _gap(results: Results, dataset: str, recipe: str, ours: str, printed: str, score: str = "rmse") -> float:
     """Our mean minus a printed value, in units of their combined error."""
     values = results.values(score, dataset=dataset, recipe=recipe, method=ours)
@@ -150,11 +155,13 @@ def _ranking_claims(results: Results, datasets: list[str], recipe: str) -> list[
 
 def _baseline_claims(results: Results, datasets: list[str]) -> list[Verdict]:
     verdicts = []
-    for method, dataset in product(BASELINES, datasets):
+    for (method, recipe), dataset in product(
+        [("dropout", "baseline"), ("dropout", "gal"), ("pbp", "baseline")], datasets
+    ):
         published = RETUNED_DROPOUT[dataset] if method == "dropout" else PRINTED[dataset][method][0]
-        ours = results.values("rmse", dataset=dataset, method=method, recipe="baseline")
+        ours = results.values("rmse", dataset=dataset, method=method, recipe=recipe)
         claim, rule = (
-            f"Our rerun of {label(method)} matches its published RMSE on {dataset}",
+            f"Our rerun of {label(method)} matches its published RMSE on {dataset}, `{recipe}` recipe",
             "at most 15% above",
         )
         verdicts.append(
@@ -176,6 +183,7 @@ ADD_TABLE1 = Experiment(
     "Networks with one residual block and the log-uniform hyper-prior, on the standard 90/10 splits. "
     "`paper` is the method as written, `authors` borrows two settings from the authors' later code, and "
     "`tuned` is our tempered ensemble, chosen on the first six splits of these sets and of concrete. "
+    "`baseline` is our rerun of dropout and PBP at the same depth, and `gal` is dropout with its author's settings. "
     "Our ± is the standard error over splits.",
     fits,
     draw,

@@ -15,7 +15,7 @@ from .experiment import Fit, Job, Outcome
 from .scoring import score_networks
 from .settings import Profile
 
-# %% ../../nbs/97_baseline_fits.ipynb #3ead0a48
+# %% ../../nbs/97_baseline_fits.ipynb #6d5d5537
 def train_dropout(job: Job) -> list[Outcome]:
     """Choose dropout's rate and precision on training rows, refit, and score."""
     splits, first = job.splits(), job.fits[0]
@@ -46,16 +46,20 @@ def baseline_fits(profile: Profile, dataset: str) -> list[Fit]:
         "rates": profile.numbers("dropout.rates"),
         "precisions": profile.numbers(f"dropout.precisions.{dataset}"),
     }
+    gal = {"search_epochs": dropout["epochs"], "batch_size": profile.count("dropout.gal_batch_size")}
     methods: list[Any] = [
         (
             train_dropout,
             "dropout",
+            "baseline",
+            2,
             {**dropout, **grid, "search_epochs": profile.count("dropout.search_epochs")},
         ),
-        (train_pbp, "pbp", shared | {"passes": profile.count("pbp.passes")}),
+        (train_pbp, "pbp", "baseline", 2, shared | {"passes": profile.count("pbp.passes")}),
+        (train_dropout, "dropout", "gal", 1, {**dropout, **grid, **gal}),
     ]
     return [
-        Fit(task, dict(dataset=dataset, method=method, recipe="baseline", depth=2, split=split), settings)
-        for task, method, settings in methods
+        Fit(task, dict(dataset=dataset, method=method, recipe=recipe, depth=depth, split=split), settings)
+        for task, method, recipe, depth, settings in methods
         for split in range(profile.count("add.splits"))
     ]

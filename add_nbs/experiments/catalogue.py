@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import UserError
 
-# %% ../../nbs/94_catalogue.ipynb #30c62e63
+# %% ../../nbs/94_catalogue.ipynb #5e5e4b4e
 CATALOGUE = {
     "add-fig1": ("add_figures_1_2", "ADD, Figure 1: which weights share a scale"),
     "add-fig2": ("add_figures_1_2", "ADD, Figure 2: the hyper-priors and their updates"),
@@ -24,7 +24,12 @@ CATALOGUE = {
     "hs-density": ("hs_density", "Horseshoe: the density of one weight"),
     "hs-schematics": ("hs_schematics", "Horseshoe: the groups, and the structured posterior"),
     "hs-prior-draws": ("hs_prior_draws", "Horseshoe: functions drawn from the prior"),
+    "hs-uci-regularized": ("hs_uci_regularized", "Horseshoe: regularised against plain, on the UCI tables"),
     "hs-toy": ("hs_toy", "Horseshoe: fits to the toy data"),
+    "hs-shrinkage": ("hs_shrinkage", "Horseshoe: shrinkage under factorised and structured posteriors"),
+    "hs-vmg": ("hs_vmg", "Horseshoe: structured regularised horseshoe against VMG"),
+    "hs-pruning": ("hs_pruning", "Horseshoe: pruning, and a comparison with ADD"),
+    "hs-small-data": ("hs_vmg", "Horseshoe: against VMG with a tenth of the data"),
 }
 
 

@@ -38,7 +38,7 @@ class LogScale(nn.Module):
         self.mean = nn.Parameter(torch.full((1, n), mean))
         self.logvar = nn.Parameter(torch.full((1, n), -6.0)) if own_variance else None
 
-# %% ../../nbs/34_horseshoe_network.ipynb #6c0f9086
+# %% ../../nbs/34_horseshoe_network.ipynb #0b1bbdfa
 HORSESHOE_PRIORS = ("gaussian", "horseshoe", "regularized-horseshoe")
 FAMILIES = ("factorised", "semi-structured", "structured")
 
@@ -76,7 +76,7 @@ class HorseshoeLayer(nn.Module):
 
     def log_scales(self) -> dict[str, tuple[Tensor, Tensor]]:
         """The mean and the variance of the logarithm of each kind of scale."""
-        found = {}
+        found: dict[str, tuple[Tensor, Tensor]] = {}
         for name, scale in cast(dict[str, LogScale], self.scales).items():
             logvar = cast(MatrixNormal, self.weights).nu_logvar() if scale.logvar is None else scale.logvar
             found[name] = scale.mean, logvar.exp()
