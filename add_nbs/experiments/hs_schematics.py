@@ -19,7 +19,7 @@ from .settings import Profile
 from .style import BLUE, GREEN, GREY, ORANGE, PURPLE, SKY
 from .toy_fits import toy_data, toy_fits, trained
 
-# %% ../../nbs/40_hs_schematics.ipynb #70e28f60
+# %% ../../nbs/40_hs_schematics.ipynb #7fffcbfe
 def correlations(job: Job) -> list[Outcome]:
     """Train the structured network, and keep the correlations of U."""
     outcomes = []
@@ -28,7 +28,8 @@ def correlations(job: Job) -> list[Outcome]:
         h, psi = weights.h.detach().numpy().ravel(), weights.log_psi.detach().exp().numpy().ravel()
         U = np.outer(h, h) + np.diag(psi)
         matrix = U / np.sqrt(np.outer(U.diagonal(), U.diagonal()))
-        outcomes.append(Outcome({"correlation": abs(matrix[-1, :-1]).max()}, {"matrix": matrix}))
+        row = {"correlation": abs(matrix[-1, :-1]).max(), "largest_h": abs(h).max(), "least_psi": psi.min()}
+        outcomes.append(Outcome(row, {"matrix": matrix}))
     return outcomes
 
 

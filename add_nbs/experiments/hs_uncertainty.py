@@ -122,7 +122,7 @@ def claims(results: Results) -> list[Verdict]:
         ),
     ]
 
-# %% ../../nbs/41_hs_uncertainty.ipynb #364f1b31
+# %% ../../nbs/41_hs_uncertainty.ipynb #a18d559d
 def _sketch(ax: Axes) -> None:
     """A small network, with a made-up density on each edge."""
     layers = [[(0.0, 1.0)], [(2.0, y) for y in (0.0, 1.0, 2.0)], [(4.0, 1.0)]]
@@ -134,7 +134,7 @@ def _sketch(ax: Axes) -> None:
         x, y = np.add(start, end) / 2
         ax.fill_between(x + t, y, y + 0.055 * norm.pdf(t, mean, std), fc=BLUE, ec=BLUE, alpha=0.75, zorder=2)
     for layer, name in zip(layers, ["$x$", "", "$f$"], strict=True):
-        ax.scatter(*zip(*layer, strict=True), s=600, fc="w", ec="k", zorder=3)
+        ax.scatter([x for x, _ in layer], [y for _, y in layer], s=600, fc="w", ec="k", zorder=3)
         ax.text(*layer[0], name, ha="center", va="center", size=12)
     ax.set(xlim=(-0.4, 4.4), ylim=(-0.3, 2.3), title="(a) a density on every weight")
     ax.axis("off")
