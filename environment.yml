@@ -7,16 +7,20 @@ channels:
 dependencies:
   - python>=3.11,<3.13
   - pip
+  - jinja2>=3.1
   - joblib>=1.4
   - matplotlib-base>=3.8
   - numba>=0.61
   - numpy>=2.0
+  - openpyxl>=3.1
   - pandas>=2.2
   - platformdirs>=4
   - pooch>=1.8
+  - pyarrow>=15
   - pytorch-cpu>=2.11
+  - safetensors>=0.4
   - scikit-learn>=1.6
-  - scipy>=1.13
+  - scipy>=1.15
   - seaborn-base>=0.13
   - threadpoolctl>=3.5
   - tqdm>=4.66

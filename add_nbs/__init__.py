@@ -15,6 +15,9 @@ _HOMES = {
     "LogUniform": "priors.hyperpriors",
     "BayesResNet": "networks.resnet",
     "HorseshoeNet": "networks.horseshoe",
+    "BNNRegressor": "tabular.estimators",
+    "BNNClassifier": "tabular.estimators",
+    "load": "tabular.estimators",
     "load_uci": "data.uci",
     "standard_splits": "data.splits",
 }
