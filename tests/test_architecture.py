@@ -14,7 +14,7 @@ TOP = Path(__file__).parents[1]
 MODULES = sorted(
     ".".join(path.relative_to(TOP).with_suffix("").parts) for path in TOP.glob("add_nbs/**/[!_]*.py")
 )
-PLUMBING = {"errors", "files", "fingerprints"}
+PLUMBING = {"errors", "files", "fingerprints", "style"}
 METHOD = {"priors", "networks", "training"}
 MAY_IMPORT = {
     **dict.fromkeys([*PLUMBING, "data", "priors"], set()),

@@ -91,3 +91,13 @@ def test_a_network_with_no_unit_left_still_trains_and_predicts(family):
     assert small.widths() == [0, 4]
     assert_engines_agree(small, some_data(), steps=3)
     assert draw_outputs(small, torch.zeros(2, 5), 3).isfinite().all()
+
+
+def test_the_unit_ball_lets_no_variance_underflow():
+    net = HorseshoeNet(5, 20, seed=0)
+    net.hidden[0].weights.log_psi.data[0, 1] = -19.9999
+    net.hidden[0].weights.log_psi.data[0, 2] = 3.0  # far outside the ball, so that all are pushed down
+    net.hidden[0].weights.h.data[0, 1] = 0.5
+    assert_engines_agree(net, some_data(), steps=3)
+    net.constrain()
+    assert net.hidden[0].weights.log_psi.min() == -20

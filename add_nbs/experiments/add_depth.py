@@ -18,7 +18,7 @@ from matplotlib.lines import Line2D
 from .depth_fits import TARGETS, by_cross_validation, by_search, em_alone
 from .experiment import Experiment, Fit, Results, Verdict, plus_minus
 from .settings import Profile
-from .style import BLACK, BLUE, COLOURS, GREEN, GREY, PURPLE, RED, SKY, label, panels
+from ..style import BLACK, BLUE, COLOURS, GREEN, GREY, PURPLE, RED, SKY, label, panels
 from ..priors.hyperpriors import HYPERPRIORS
 
 # %% ../../nbs/29_add_depth.ipynb #78382a2c

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from .add_fits import resnet_fits
 from .experiment import Experiment, Fit, Results, Verdict, clearly_positive, plus_minus
 from .settings import Profile
-from .style import COLOURS, label, panels
+from ..style import COLOURS, label, panels
 from ..training.recipes import RECIPES
 
 # %% ../../nbs/22_add_fig3.ipynb #e8bf0a20

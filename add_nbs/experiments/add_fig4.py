@@ -22,7 +22,7 @@ from add_nbs.experiments.experiment import (
     standard_error,
 )
 from .settings import Profile
-from .style import COLOURS, label, panels
+from ..style import COLOURS, label, panels
 from ..priors.hyperpriors import HYPERPRIORS
 
 # %% ../../nbs/23_add_fig4.ipynb #a757c048

@@ -12,7 +12,7 @@ from matplotlib.patches import Rectangle
 
 from .experiment import Experiment, Fit, Job, Outcome, Results, Verdict
 from .settings import Profile
-from .style import BLUE, COLOURS, RED, label, panels
+from ..style import BLUE, COLOURS, RED, label, panels
 from ..priors.hyperpriors import HYPERPRIORS
 
 # %% ../../nbs/19_add_figures_1_2.ipynb #e33acf7f

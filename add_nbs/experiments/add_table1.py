@@ -24,7 +24,7 @@ from add_nbs.experiments.experiment import (
     standard_error,
 )
 from .settings import Profile
-from .style import BLACK, BLUE, GREEN, ORANGE, PURPLE, SKY, label, panels
+from ..style import BLACK, BLUE, GREEN, ORANGE, PURPLE, SKY, label, panels
 from ..training.recipes import RECIPES
 
 # %% ../../nbs/21_add_table1.ipynb #b65c4e5a

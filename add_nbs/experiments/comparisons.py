@@ -14,7 +14,7 @@ import pandas as pd
 import seaborn as sns
 
 from .experiment import Results, clearly_positive, plus_minus
-from .style import BLACK, BLUE, GREY
+from ..style import BLACK, BLUE, GREY
 
 # %% ../../nbs/98_comparisons.ipynb #2bfbed99
 SCORES = {"rmse": "RMSE", "ll": "log-likelihood"}

@@ -14,7 +14,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from .experiment import Experiment, Results, Verdict
-from .style import render, style
+from ..style import render, style
 from ..files import write_atomically
 
 # %% ../../nbs/89_gallery.ipynb #6690cadf

@@ -14,7 +14,7 @@ from scipy import optimize, stats
 
 from .experiment import Experiment, Fit, Job, Outcome, Results, Verdict
 from .settings import Profile
-from .style import BLUE, GREEN, GREY, ORANGE, PURPLE, panels
+from ..style import BLUE, GREEN, GREY, ORANGE, PURPLE, panels
 from ..priors.horseshoe import regularised_log_scale
 
 # %% ../../nbs/31_hs_density.ipynb #45204c68

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from .experiment import Experiment, Fit, Job, Outcome, Results, Verdict, clearly_positive
 from .settings import Profile
-from .style import label, panels
+from ..style import label, panels
 from ..fingerprints import derive_seed
 from ..priors.horseshoe import CAP_RATE, CAP_SHAPE, regularised_log_scale
 

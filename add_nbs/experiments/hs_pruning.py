@@ -17,7 +17,7 @@ from .experiment import Experiment, Fit, Results, Verdict
 from .horseshoe_fits import horseshoe_fits
 from .search_fits import search_fits
 from .settings import Profile
-from .style import BLACK, BLUE, ORANGE, panels
+from ..style import BLACK, BLUE, ORANGE, panels
 
 # %% ../../nbs/48_hs_pruning.ipynb #323b6443
 METHODS: dict[str, dict[str, Any]] = {

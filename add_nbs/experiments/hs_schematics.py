@@ -16,7 +16,7 @@ from matplotlib.patches import Rectangle
 
 from .experiment import Experiment, Fit, Job, Outcome, Results, Verdict, plus_minus
 from .settings import Profile
-from .style import BLUE, GREEN, GREY, ORANGE, PURPLE, SKY
+from ..style import BLUE, GREEN, GREY, ORANGE, PURPLE, SKY
 from .toy_fits import toy_data, toy_fits, trained
 
 # %% ../../nbs/40_hs_schematics.ipynb #7fffcbfe

@@ -16,7 +16,7 @@ from .comparisons import Comparison, with_error
 from .experiment import Experiment, Fit, Results, Verdict, clearly_positive, plus_minus
 from .horseshoe_fits import horseshoe_fits
 from .settings import Profile
-from .style import BLUE, GREEN, ORANGE, panels
+from ..style import BLUE, GREEN, ORANGE, panels
 
 # %% ../../nbs/46_hs_shrinkage.ipynb #65c24898
 MODELS: dict[str, dict[str, Any]] = {

@@ -26,7 +26,7 @@ from add_nbs.experiments.experiment import (
 )
 from .scoring import score_networks
 from .settings import Profile
-from .style import COLOURS, SKY, panels
+from ..style import COLOURS, SKY, panels
 from add_nbs.experiments.toy_fits import (
     BAND_KEY,
     METHODS,

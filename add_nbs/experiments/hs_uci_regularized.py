@@ -12,7 +12,7 @@ from .comparisons import SCORES, Comparison
 from .experiment import Experiment, Fit, Results, Verdict
 from .horseshoe_fits import horseshoe_fits
 from .settings import Profile
-from .style import panels
+from ..style import panels
 
 # %% ../../nbs/45_hs_uci_regularized.ipynb #648dfba1
 METHODS = {"reg-HS": {"method": "regularized-horseshoe"}, "HS": {"method": "horseshoe"}}

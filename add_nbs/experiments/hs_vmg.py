@@ -15,7 +15,7 @@ from .comparisons import SCORES, Comparison
 from .experiment import Experiment, Fit, Results, Verdict
 from .horseshoe_fits import horseshoe_fits
 from .settings import Profile
-from .style import panels
+from ..style import panels
 from .vmg_fits import vmg_fits
 
 # %% ../../nbs/47_hs_vmg.ipynb #ef56f62b

@@ -25,7 +25,7 @@ from add_nbs.experiments.experiment import (
     plus_minus,
 )
 from .settings import Profile
-from .style import BLUE, GREY, ORANGE, panels
+from ..style import BLUE, GREY, ORANGE, panels
 from add_nbs.experiments.toy_fits import (
     BAND_KEY,
     GRID,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FitCache', 'one_thread', 'run_job', 'group', 'run_fits']
 
-# %% ../../nbs/87_runner.ipynb #81e17026
+# %% ../../nbs/87_runner.ipynb #369e9fc4
 import json
 import os
 import time
@@ -19,7 +19,6 @@ from typing import Any
 
 import joblib
 import numpy as np
-import torch
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
@@ -28,6 +27,7 @@ from .experiment import Fit, Job, Outcome
 from .settings import project_folder
 from ..files import write_atomically
 from ..fingerprints import code_digest, digest
+from ..training.threads import one_torch_thread
 
 # %% ../../nbs/87_runner.ipynb #32c07a80
 class FitCache:
@@ -63,17 +63,12 @@ class FitCache:
             np.savez(buffer := BytesIO(), **content)
             self.saved.add(write_atomically(path, buffer.getvalue()))
 
-# %% ../../nbs/87_runner.ipynb #236ac504
+# %% ../../nbs/87_runner.ipynb #01af5a8f
 @contextmanager
 def one_thread() -> Iterator[None]:
     """Hold torch and the linear algebra libraries to one thread, and restore them afterwards."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with threadpool_limits(1):
-            yield
-    finally:
-        torch.set_num_threads(before)
+    with one_torch_thread(), threadpool_limits(1):
+        yield
 
 
 def run_job(number: int, job: Job) -> tuple[int, list[Outcome]]:

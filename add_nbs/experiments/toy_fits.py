@@ -20,7 +20,7 @@ from ..data.splits import Split
 from .experiment import Fit, Job, Outcome, Results
 from .scoring import mixture, score_networks
 from .settings import Profile
-from .style import BLACK
+from ..style import BLACK
 from ..fingerprints import derive_seed
 from ..networks.horseshoe import HorseshoeNet
 from ..networks.likelihoods import GammaNoise

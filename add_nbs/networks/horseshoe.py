@@ -38,7 +38,7 @@ class LogScale(nn.Module):
         self.mean = nn.Parameter(torch.full((1, n), mean))
         self.logvar = nn.Parameter(torch.full((1, n), -6.0)) if own_variance else None
 
-# %% ../../nbs/34_horseshoe_network.ipynb #0b1bbdfa
+# %% ../../nbs/34_horseshoe_network.ipynb #b6df53bb
 HORSESHOE_PRIORS = ("gaussian", "horseshoe", "regularized-horseshoe")
 FAMILIES = ("factorised", "semi-structured", "structured")
 
@@ -68,9 +68,9 @@ class HorseshoeLayer(nn.Module):
         )
         self.scales = nn.ModuleDict()
         if prior != "gaussian" and hidden:
-            self.scales["tau"] = LogScale(n_out, 7.0, own_variance=not self.structured)
+            self.scales["tau"] = LogScale(n_out, 9.5, own_variance=not self.structured)
         if prior != "gaussian":
-            self.scales["ups"] = LogScale(1, -9.0 if hidden else 0.0)
+            self.scales["ups"] = LogScale(1, -11.5 if hidden else 0.0)
         if prior == "regularized-horseshoe" and hidden:
             self.scales["cap"] = LogScale(1, math.log(2) / 2)
 

@@ -39,7 +39,7 @@ def fixed_draws(net: BayesianNetwork, x: Tensor, member: int) -> Tensor:
     draws = count()
     return net(x, lambda like: torch.tensor(_even_noise(member, next(draws), like.shape[-1])).to(like))
 
-# %% ../../nbs/52_predictor.ipynb #9aee9ab9
+# %% ../../nbs/52_predictor.ipynb #5f285868
 class Predictor(nn.Module):
     """From raw inputs (rows, n_in) to the predicted mean (rows,), or to class probabilities (rows, classes)."""
 
@@ -47,6 +47,7 @@ class Predictor(nn.Module):
     x_scale: Tensor
     y_mean: Tensor
     y_scale: Tensor
+    spread: Tensor  # a factor on every distance from the predicted mean, which calibration may set
 
     def __init__(
         self,
@@ -58,6 +59,7 @@ class Predictor(nn.Module):
         self.members, self.noise = nn.ModuleList(members), noise
         for name in ("x_mean", "x_scale", "y_mean", "y_scale"):
             self.register_buffer(name, torch.tensor(np.asarray(scaling[name], np.float64)))
+        self.register_buffer("spread", torch.ones(()))
         self.double()
 
     def nets(self) -> list[BayesianNetwork]:
@@ -88,7 +90,10 @@ class Predictor(nn.Module):
                 fixed_draws(self.noise, self.standardise(x), len(self.members))
             )
             variances = variances.clamp_max(MOST_NOISE).repeat(len(self.members), 1)
-        return self.y_mean + self.y_scale * f[..., 0], self.y_scale**2 * variances.expand_as(f[..., 0])
+        means = f[..., 0].mean(0).lerp(f[..., 0], self.spread)
+        return self.y_mean + self.y_scale * means, (self.spread * self.y_scale) ** 2 * variances.expand_as(
+            means
+        )
 
     def in_pieces(self, function: Any, x: np.ndarray) -> np.ndarray:
         """`function(rows, their place in x)` on a few rows at a time, joined along the first axis."""

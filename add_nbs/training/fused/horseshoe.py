@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['FusedHorseshoe']
 
-# %% ../../../nbs/78_fused_horseshoe.ipynb #949785b8
+# %% ../../../nbs/78_fused_horseshoe.ipynb #b6021dde
 import math
 from typing import Any
 
 import numpy as np
 
 from ...networks.base import TINY_VARIANCE
-from ...networks.families import MatrixNormal
+from ...networks.families import LEAST_LOG_PSI, MatrixNormal
 from ...networks.horseshoe import HorseshoeLayer, HorseshoeNet
 from ...networks.likelihoods import LOG_2PI
 from ...priors.horseshoe import B_UNIT, CAP_RATE, CAP_SHAPE
@@ -265,9 +265,9 @@ def _nu_row_backward(layer: Record, tau: Record, d_rho: float) -> None:
     d_h = total(through_h) / math.sqrt(layer.u) + 2 * d_log_u * get(layer.h, nu) / layer.u
     put(layer.d_h, nu, get(layer.d_h, nu) + d_h)
 
-# %% ../../../nbs/78_fused_horseshoe.ipynb #c2785390
+# %% ../../../nbs/78_fused_horseshoe.ipynb #f4ab86b1
 @part
-def _into_unit_ball(values: Address, mask: Address, n: int, logarithms: bool) -> None:
+def _into_unit_ball(values: Address, mask: Address, n: int, logarithms: bool, least: float) -> None:
     squares = splat(0)
     for i in range(0, n, LANES):
         x = load(mask, i) * exp(load(values, i)) if logarithms else load(values, i)
@@ -276,9 +276,9 @@ def _into_unit_ball(values: Address, mask: Address, n: int, logarithms: bool) ->
     log_length = math.log(length)
     for i in range(0, n, LANES):
         x = load(values, i)
-        store(values, i, x - log_length * load(mask, i) if logarithms else x / length)
+        store(values, i, at_least(x - log_length * load(mask, i), least) if logarithms else x / length)
 
-# %% ../../../nbs/78_fused_horseshoe.ipynb #1cb599ee
+# %% ../../../nbs/78_fused_horseshoe.ipynb #36f6cdb3
 @part
 def _forward(layer: Record, tau: Record, ups: Record, cap: Record, batch: int, seed: int, draw: int) -> int:
     if layer.matrix_normal:
@@ -350,9 +350,9 @@ def _run(fits: Any, tables: Any, first: int, rows: Any, rates: Any, kl_weights: 
         adam(fit, rates[t], first + t + 1)
         for i in range(len(layers)):
             if layers[i].unit_ball:
-                _into_unit_ball(layers[i].log_psi, layers[i].row_mask, layers[i].n_rows, True)
-                _into_unit_ball(layers[i].log_v, layers[i].unit_mask, layers[i].n_out, True)
-                _into_unit_ball(layers[i].h, layers[i].row_mask, layers[i].n_rows, False)
+                _into_unit_ball(layers[i].log_psi, layers[i].row_mask, layers[i].n_rows, True, LEAST_LOG_PSI)
+                _into_unit_ball(layers[i].log_v, layers[i].unit_mask, layers[i].n_out, True, -np.inf)
+                _into_unit_ball(layers[i].h, layers[i].row_mask, layers[i].n_rows, False, -np.inf)
     swap_float_mode(mode)
 
 # %% ../../../nbs/78_fused_horseshoe.ipynb #aacb3805
