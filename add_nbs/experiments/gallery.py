@@ -14,8 +14,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from .experiment import Experiment, Results, Verdict
-from ..style import render, style
 from ..files import write_atomically
+from ..style import render, style
 
 # %% ../../nbs/89_gallery.ipynb #6690cadf
 def markdown(table: pd.DataFrame) -> str:
@@ -35,11 +35,12 @@ def verdict_table(verdicts: Sequence[Verdict]) -> pd.DataFrame:
         axis=1, how="all"
     )
 
-# %% ../../nbs/89_gallery.ipynb #a4ac1ace
+# %% ../../nbs/89_gallery.ipynb #e882358a
 def origin(results: Results) -> str:
     """One line on the run behind some results."""
     record, minutes = results.provenance, results.rows["seconds"].sum() / 60
-    line = f"Profile `{record['profile']}`: {record['fits']} fits, {minutes:.1f} minutes in all on {record['hardware']}."
+    time = f"{minutes:.1f} minutes of {record.get('clock', 'wall')} time"
+    line = f"Profile `{record['profile']}`: {record['fits']} fits, {time} on {record['hardware']}."
     if "dataset" in results.rows and (results.rows["dataset"] == "diabetes").any():
         line += " The UCI files were absent, so scikit-learn's diabetes table stands in for them."
     return line
@@ -78,7 +79,7 @@ def publish(experiment: Experiment, results: Results, out: Path, pdf: bool = Fal
     pictures = [write_atomically(out / f"{experiment.id}.{kind}", render(figure, kind)) for kind in kinds]
     return [*pictures, write_atomically(out / f"{experiment.id}.md", page(experiment, results))]
 
-# %% ../../nbs/89_gallery.ipynb #6e82294d
+# %% ../../nbs/89_gallery.ipynb #fbd042f4
 GALLERY_TITLE = "# Gallery\n\nMade by `add-nbs reproduce` from the numbers in [results/](results)."
 
 
@@ -99,6 +100,7 @@ def gallery(entries: Sequence[tuple[Experiment, Results]]) -> str:
         sections.append(
             f"## {experiment.title}\n\n{experiment.caption}\n\n![{experiment.title}]({id}.png)\n\n{link}"
         )
-    note = "Minutes are the sum over an experiment's fits, each on one core. Some experiments share fits."
+    note = "Minutes are the sum over an experiment's fits, each on one core. Some experiments share fits. "
+    note += "Wall time includes waiting for a busy computer, so it overstates the work."
     table = markdown(pd.DataFrame(index, columns=["experiment", "what it shows", "claims", "minutes"]))
     return "\n\n".join([GALLERY_TITLE, table, note, *sections]) + "\n"

@@ -60,7 +60,7 @@ def environment(device: str = "cpu") -> dict[str, Any]:
     versions |= {"python": platform.python_version()}
     return {"device": device, "hardware": hardware(device), "versions": versions, "commit": commit()}
 
-# %% ../../nbs/88_results.ipynb #094dd056
+# %% ../../nbs/88_results.ipynb #13317d5d
 def collect(
     experiment: Experiment, profile: Profile, fits: Sequence[Fit], outcomes: Sequence[Outcome], device: str
 ) -> Results:
@@ -78,7 +78,12 @@ def collect(
         "profile": profile.name,
         "settings": dict(sorted(profile.used.items())),
     }
-    record |= {"labels": labels, "fits": len(fits), **environment(device)}
+    record |= {
+        "labels": labels,
+        "fits": len(fits),
+        "clock": "processor" if device == "cpu" else "wall",
+        **environment(device),
+    }
     table = pd.DataFrame(rows)
     return Results(table[[*labels, *table.columns.difference(labels, sort=False)]], arrays, record)
 

@@ -63,7 +63,7 @@ class FitCache:
             np.savez(buffer := BytesIO(), **content)
             self.saved.add(write_atomically(path, buffer.getvalue()))
 
-# %% ../../nbs/87_runner.ipynb #01af5a8f
+# %% ../../nbs/87_runner.ipynb #149b4bfa
 @contextmanager
 def one_thread() -> Iterator[None]:
     """Hold torch and the linear algebra libraries to one thread, and restore them afterwards."""
@@ -74,12 +74,13 @@ def one_thread() -> Iterator[None]:
 def run_job(number: int, job: Job) -> tuple[int, list[Outcome]]:
     """Do a job and time it. Its number comes back too, because jobs end in any order."""
     with one_thread():
-        start = time.perf_counter()
+        clock = time.process_time if job.device == "cpu" else time.perf_counter
+        start = clock()
         try:
             outcomes = job.fits[0].task(job)
         except UserError as error:
             raise type(error)(f"In the fit {job.fits[0].labels}: {error}") from error
-        seconds = (time.perf_counter() - start) / len(job.fits)
+        seconds = (clock() - start) / len(job.fits)
     rows = [{k: np.asarray(v).item() for k, v in (o.row | {"seconds": seconds}).items()} for o in outcomes]
     return number, [Outcome(row, outcome.arrays) for row, outcome in zip(rows, outcomes, strict=True)]
 
