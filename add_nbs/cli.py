@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['parser', 'main']
 
-# %% ../nbs/99_cli.ipynb #1da6b101
+# %% ../nbs/99_cli.ipynb #69c2611a
 import argparse
+import io
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +26,126 @@ def _say(remark: str) -> None:
 
 def _short(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+# %% ../nbs/99_cli.ipynb #71d34674
+def _add_reading(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group(
+        "reading the table", "All of these are worked out unless given."
+    ).add_argument
+    add("--sheet", metavar="NAME", help="the sheet of a workbook")
+    add("--encoding", metavar="NAME", help="such as utf-8 or windows-1251")
+    add("--separator", metavar="CHAR", help="between cells: a character, tab or space")
+    add("--decimal", choices=["point", "comma"], help="the decimal mark")
+    add("--date-order", choices=["dmy", "mdy"], help="day first or month first")
+    add("--header-row", type=int, metavar="N", help="counting from 1; 0 if there is no header")
+    add(
+        "--skip-rows",
+        type=_row_numbers,
+        action="extend",
+        default=[],
+        metavar="N,N-M",
+        help="rows to leave out",
+    )
+    add("--missing", action="append", default=[], metavar="WORD", help="also means no value (repeatable)")
+
+
+def _row_numbers(text: str) -> list[int]:
+    spans = [part.strip().split("-") for part in text.split(",")]
+    if not all(len(span) <= 2 and all(end.isdecimal() and len(end) < 8 for end in span) for span in spans):
+        raise argparse.ArgumentTypeError(f"expected row numbers such as 2 or 2,10-12, got {text!r}")
+    return [row for span in spans for row in range(int(span[0]), int(span[-1]) + 1)]
+
+
+def _reading(args: argparse.Namespace) -> dict[str, Any]:
+    names = ("sheet", "encoding", "separator", "decimal", "date_order", "header_row", "skip_rows", "missing")
+    return {name: getattr(args, name) for name in names}
+
+
+def _show(model: Any, as_json: bool) -> None:
+    from add_nbs.tabular.fit_table import account, facts
+
+    print(json.dumps(facts(model), indent=1) if as_json else account(model))
+
+# %% ../nbs/99_cli.ipynb #1c9f0fd1
+def _fit(args: argparse.Namespace) -> None:
+    from add_nbs.tabular.fit_table import fit_table
+
+    names = ("random_state", "prior", "depth", "width", "members", "steps", "n_jobs", "device")
+    settings = {name: value for name in names if (value := getattr(args, name)) is not None}
+    reading = _reading(args) | {"drop": args.drop, "text": args.text}
+    model = fit_table(
+        args.data, args.target, args.out, args.report, args.task, reading, settings | {"verbose": True}, _say
+    )
+    _show(model, args.json)
+
+
+def _add_fit(commands: Any) -> None:
+    command = commands.add_parser("fit", help="fit a network to your own table")
+    command.set_defaults(action=_fit)
+    add = command.add_argument
+    add("data", type=Path, metavar="DATA", help="a CSV, TSV, xlsx or Parquet file")
+    add("--target", required=True, metavar="COLUMN", help="the column to predict")
+    add("--out", required=True, type=Path, metavar="MODEL", help="the model file to write")
+    add("--report", type=Path, metavar="FILE.html", help="also write a report with pictures")
+    add("--task", choices=["regression", "classification"], help="default: chosen from the target")
+    add("--drop", action="append", default=[], metavar="COLUMN", help="leave a column out (repeatable)")
+    add(
+        "--text",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="read a column as categories (repeatable)",
+    )
+    add("--json", action="store_true", help="print the result as JSON")
+    add = command.add_argument_group("the model", "The defaults need no tuning.").add_argument
+    add("--seed", dest="random_state", type=int, default=0, metavar="N", help="default: 0")
+    add("--prior", help="ard-add (the default), ard, add, gaussian, horseshoe or regularized-horseshoe")
+    add("--depth", type=int, metavar="N", help="the most hidden layers")
+    add("--width", type=int, metavar="N", help="the most units in a layer")
+    add("--members", type=int, metavar="N", help="how many networks to mix")
+    add("--steps", type=int, metavar="N", help="training steps (default: follows the data)")
+    add(
+        "--jobs",
+        dest="n_jobs",
+        type=int,
+        default=-1,
+        metavar="N",
+        help="networks to train at once (default: one per core)",
+    )
+    add("--device", choices=["auto", "cpu", "cuda"], help="default: cpu")
+    _add_reading(command)
+
+# %% ../nbs/99_cli.ipynb #99854a0c
+def _predict(args: argparse.Namespace) -> None:
+    from add_nbs.tabular.predict_table import predict_table
+
+    if args.out is None and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", newline="")
+    predict_table(args.model, args.data, args.out or sys.stdout, args.level, _reading(args), _say)
+
+
+def _add_predict(commands: Any) -> None:
+    command = commands.add_parser("predict", help="add a model's predictions to a table")
+    command.set_defaults(action=_predict)
+    add = command.add_argument
+    add("model", type=Path, metavar="MODEL", help="a file that fit wrote")
+    add("data", type=Path, metavar="DATA", help="a table with the model's columns, in any order")
+    add("--out", type=Path, metavar="FILE.csv", help="default: standard output")
+    add("--level", type=float, default=0.9, help="the probability between lower and upper (default: 0.9)")
+    _add_reading(command)
+
+
+def _summary(args: argparse.Namespace) -> None:
+    from add_nbs.tabular.estimators import load
+
+    _show(load(args.model), args.json)
+
+
+def _add_summary(commands: Any) -> None:
+    command = commands.add_parser("summary", help="describe a model file")
+    command.set_defaults(action=_summary)
+    command.add_argument("model", type=Path, metavar="MODEL", help="a file that fit wrote")
+    command.add_argument("--json", action="store_true", help="print the result as JSON")
 
 # %% ../nbs/99_cli.ipynb #c748d3d7
 def _reproduce(args: argparse.Namespace) -> None:
@@ -81,7 +203,7 @@ def _add_bench(commands: Any) -> None:
     command.set_defaults(action=_bench)
     command.add_argument("--json", action="store_true", help="print a list of records")
 
-# %% ../nbs/99_cli.ipynb #cd94241f
+# %% ../nbs/99_cli.ipynb #7c0978ef
 def parser() -> argparse.ArgumentParser:
     """The parser of all the commands."""
     top = argparse.ArgumentParser(
@@ -89,7 +211,7 @@ def parser() -> argparse.ArgumentParser:
     )
     top.add_argument("--version", action="version", version=__version__)
     commands = top.add_subparsers(required=True, metavar="COMMAND")
-    for add_command in (_add_reproduce, _add_bench):
+    for add_command in (_add_fit, _add_predict, _add_summary, _add_reproduce, _add_bench):
         add_command(commands)
     return top
 
@@ -97,8 +219,14 @@ def parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     args = parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a column's name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args.action(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (UserError, OSError) as error:
         _say(f"add-nbs: {error}")
         return 1

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['MISSING', 'MISSING_VALUE', 'TRUTH', 'NUMBER', 'ISO_DATE', 'fold', 'listing', 'counted', 'match_names', 'find_columns',
-           'label', 'labels', 'values', 'mostly', 'kind_of', 'checked_values', 'why_idle']
+           'label', 'labels', 'typed_kind', 'values', 'mostly', 'says_yes_or_no', 'kind_of', 'checked_values',
+           'why_idle']
 
 # %% ../../nbs/60_columns.ipynb #855d652a
 import re
@@ -62,7 +63,7 @@ def find_columns(wanted: Sequence[str], present: Sequence[str], known: Sequence[
             raise UserError(f"column {name!r} could be any of {rivals}: rename or remove all but one")
     return [found[name][0] for name in wanted]
 
-# %% ../../nbs/60_columns.ipynb #1ef0d741
+# %% ../../nbs/60_columns.ipynb #31f147e0
 MISSING = frozenset(
     {
         "",
@@ -95,7 +96,7 @@ def label(cell: object) -> str | None:
     if isinstance(cell, float | np.floating) and float(cell).is_integer():
         return str(int(cell))
     text = cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
-    text = " ".join(unicodedata.normalize("NFC", text).split())
+    text = " ".join(unicodedata.normalize("NFC", text.strip("\0\u200b\ufeff")).split())
     return None if text.lower() in MISSING else text
 
 
@@ -110,7 +111,7 @@ def labels(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     place: dict[str | None, int] = {text: position for position, text in enumerate(distinct)}
     return np.array([*(place.get(text, -1) for text in texts), -1])[codes], distinct
 
-# %% ../../nbs/60_columns.ipynb #1ececd27
+# %% ../../nbs/60_columns.ipynb #2f9b7549
 def _days(dates: Any) -> np.ndarray:
     stamps = pd.DatetimeIndex(dates)
     moments = (stamps if stamps.tz is None else stamps.tz_convert(None)).to_numpy().astype("datetime64[us]")
@@ -128,7 +129,7 @@ def _from_text(texts: list[str], kind: str) -> np.ndarray:
     return np.array([float(text) if number.fullmatch(text) else np.nan for text in texts])
 
 
-def _typed_kind(column: pd.Series) -> str | None:
+def typed_kind(column: pd.Series) -> str | None:
     """The kind, where the column's type settles it."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         return "category"
@@ -143,7 +144,7 @@ def _typed_kind(column: pd.Series) -> str | None:
 
 def values(column: pd.Series, kind: str) -> tuple[np.ndarray, np.ndarray]:
     """A column read as "number", "boolean" or "date": its floats, and a mask of the strays."""
-    typed, clean = _typed_kind(column), np.zeros(len(column), bool)
+    typed, clean = typed_kind(column), np.zeros(len(column), bool)
     if kind == typed == "date":
         return _days(pd.PeriodIndex(column).start_time if column.dtype.kind != "M" else column), clean
     if kind == typed or (kind, typed) == ("number", "boolean"):
@@ -154,20 +155,28 @@ def values(column: pd.Series, kind: str) -> tuple[np.ndarray, np.ndarray]:
     stray = np.isnan(floats) & np.array([text.lower() not in MISSING_VALUE for text in texts], bool)
     return np.append(floats, np.nan)[codes], np.append(stray, False)[codes]
 
-# %% ../../nbs/60_columns.ipynb #c3339df9
+# %% ../../nbs/60_columns.ipynb #76b21b00
 def mostly(n_values: int, n_strays: int, n_distinct_strays: int) -> bool:
     """Whether a column is one of values with a few strays, rather than one of text."""
     return n_values >= max(n_strays, 1) and (n_distinct_strays <= 3 or n_strays <= 0.1 * n_values)
 
 
+def says_yes_or_no(words: Iterable[str]) -> bool:
+    """Whether these are all true or false. Letters such as N and F may be two categories, and then are not."""
+    said = {word.lower() for word in words}
+    if not said or not said <= set(TRUTH):
+        return False
+    return min(map(len, said)) > 1 or len({TRUTH[word] for word in said}) == len(said)
+
+
 def kind_of(column: pd.Series) -> str:
     """One of "number", "boolean", "date" and "category"."""
-    if typed := _typed_kind(column):
+    if typed := typed_kind(column):
         return typed
     codes, texts = labels(column)
     rows = np.bincount(codes + 1, minlength=len(texts) + 1)[1:]
     real = np.array([text.lower() not in MISSING_VALUE for text in texts], bool)
-    if real.all() and texts and all(text.lower() in TRUTH for text in texts):
+    if says_yes_or_no(texts):
         return "boolean"
     for kind in ("number", "date"):
         good = ~np.isnan(_from_text(texts, kind))

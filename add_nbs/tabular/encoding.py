@@ -27,9 +27,12 @@ from add_nbs.tabular.columns import (
     why_idle,
 )
 
-# %% ../../nbs/61_encoding.ipynb #96dd90a3
+# %% ../../nbs/61_encoding.ipynb #6a32ece9
 class DataWarning(UserWarning):
     """Some cells were missing or unknown, and a typical value stood in for them."""
+
+    topic: tuple[str, str] = ("", "")  # the column, and "missing" or "unseen"
+    cells = 0
 
 
 MAX_COLUMNS = 5_000
@@ -90,9 +93,11 @@ def _learn(column: pd.Series, kind: str) -> tuple[Rule, int]:
     gaps, cycles = floats.size - present.size, _cycles(present) if kind == "date" else []
     return Rule(name, kind, [float(np.median(present))], cycles=cycles, marks_gaps=gaps >= 5), gaps
 
-# %% ../../nbs/61_encoding.ipynb #039a0e56
-def _warn(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=4)
+# %% ../../nbs/61_encoding.ipynb #ac005ff3
+def _warn(rule: Rule, cause: str, cells: np.ndarray, message: str) -> None:
+    warning = DataWarning(f"column {rule.name!r}: {message}")
+    warning.topic, warning.cells = (rule.name, cause), int(cells.sum())
+    warnings.warn(warning, stacklevel=4)
 
 
 def _indicators(rule: Rule, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
@@ -103,10 +108,9 @@ def _indicators(rule: Rule, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
         loose[fold(category)] = -1 if fold(category) in loose else position
     known = np.array([*(place.get(text, loose.get(fold(text), -1)) for text in texts), -1])
     if unseen := [text for text, position in zip(texts, known, strict=False) if position < 0]:
-        cells = counted(int(((known[codes] < 0) & (codes >= 0)).sum()), "cell")
-        _warn(
-            f"column {rule.name!r}: {cells} with a category not seen in training ({listing(unseen)}), taken as average"
-        )
+        cells = (known[codes] < 0) & (codes >= 0)
+        what = f"{counted(int(cells.sum()), 'cell')} with a category not seen in training ({listing(unseen)})"
+        _warn(rule, "unseen", cells, f"{what}, taken as average")
     table = np.vstack([np.eye(len(place)), rule.fill])  # row -1 is the average category
     return table[:, -len(rule.indicators) :][known[codes]], codes < 0
 
@@ -124,10 +128,8 @@ def _apply(rule: Rule, column: pd.Series) -> np.ndarray:
         ]
         block = np.column_stack([floats, *waves])
     if gaps.any():
-        first = column.index[gaps.argmax()]
-        _warn(
-            f"column {rule.name!r}: filled {counted(int(gaps.sum()), 'missing cell')} (first in row {first})"
-        )
+        what = counted(int(gaps.sum()), "missing cell")
+        _warn(rule, "missing", gaps, f"filled {what} (first in row {column.index[gaps.argmax()]})")
     return np.column_stack([block, gaps]) if rule.marks_gaps else block
 
 # %% ../../nbs/61_encoding.ipynb #0b1ec63b
