@@ -34,3 +34,4 @@ dependencies:
   - sympy
   - pip:
       - nbdev>=3.3
+      - ngboost>=0.5  # for the leaderboard; its dependency lifelines holds pandas below 3

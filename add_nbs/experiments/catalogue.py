@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import UserError
 
-# %% ../../nbs/94_catalogue.ipynb #5e5e4b4e
+# %% ../../nbs/94_catalogue.ipynb #da196da9
 CATALOGUE = {
     "add-fig1": ("add_figures_1_2", "ADD, Figure 1: which weights share a scale"),
     "add-fig2": ("add_figures_1_2", "ADD, Figure 2: the hyper-priors and their updates"),
@@ -30,6 +30,7 @@ CATALOGUE = {
     "hs-vmg": ("hs_vmg", "Horseshoe: structured regularised horseshoe against VMG"),
     "hs-pruning": ("hs_pruning", "Horseshoe: pruning, and a comparison with ADD"),
     "hs-small-data": ("hs_vmg", "Horseshoe: against VMG with a tenth of the data"),
+    "leaderboard": ("leaderboard", "Ours: the default estimator against four rivals"),
 }
 
 
