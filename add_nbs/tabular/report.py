@@ -143,7 +143,7 @@ def _effects(model: Any, X: Any) -> list[dict[str, Any]]:
         panels.append(panel)
     return panels
 
-# %% ../../nbs/59_report.ipynb #728bae78
+# %% ../../nbs/59_report.ipynb #7fc39459
 _CSS = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 60rem;
   margin: 0 auto; padding: 1rem 1rem 3rem; overflow-wrap: anywhere }
@@ -246,7 +246,7 @@ that prediction, without the noise. All panels share one scale. They describe th
 <h2>The network</h2>
 <p>The model started with {{ model.n_parameters_before_|number }} parameters, and has {{ found.n_parameters|number }}
 {{- ", counting a network for the noise" if found.get("noise") == "input-dependent" }}.
-{% if found.members > 1 %}The pictures show the network with the best ELBO.{% endif %}</p>
+{% if found.members > 1 %}The pictures show the network with the best ELBO at the end of training.{% endif %}</p>
 <div class="grid">
 {% call figure("Before pruning", structure.before) %}Under each layer is its number of units. Text and dates may give
 several inputs each.
