@@ -7,9 +7,10 @@ __all__ = ['MISSING', 'MISSING_VALUE', 'TRUTH', 'NUMBER', 'ISO_DATE', 'fold', 'l
            'label', 'labels', 'typed_kind', 'values', 'mostly', 'says_yes_or_no', 'kind_of', 'checked_values',
            'why_idle']
 
-# %% ../../nbs/60_columns.ipynb #855d652a
+# %% ../../nbs/60_columns.ipynb #55da19d0
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from pandas.api import types
 
 from ..errors import UserError
 
-# %% ../../nbs/60_columns.ipynb #002105c4
+# %% ../../nbs/60_columns.ipynb #a83d41fd
 def fold(name: str) -> str:
     """A name without its letter case, spaces and underscores."""
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name)).casefold()
@@ -45,7 +46,7 @@ def match_names(wanted: Sequence[str], present: Sequence[str]) -> dict[str, list
         exact.setdefault(name, []).append(position)
         if name not in claimed:
             loose.setdefault(fold(name), []).append(position)
-    seekers = pd.Series([fold(name) for name in wanted if name not in exact], dtype=object).value_counts()
+    seekers = Counter(fold(name) for name in wanted if name not in exact)
     return {
         name: exact.get(name) or (loose.get(fold(name), []) if seekers[fold(name)] == 1 else [])
         for name in wanted

@@ -154,7 +154,7 @@ def _verdict(s: Mapping[str, float]) -> str:
     text += " The linear model did as well or better." * (s[f"linear_{loss}"] <= s[loss])
     return text + " So few rows give only a rough guide." * (s["rows"] < 30)
 
-# %% ../../nbs/66_fit_table.ipynb #b140405f
+# %% ../../nbs/66_fit_table.ipynb #42165e61
 def fit_table(
     data: Path,
     target: str,
@@ -190,9 +190,8 @@ def fit_table(
             if scores
             else "There are too few rows to hold any out, so the model has no score."
         )
-        notes += model.encoder_.notes
         model.metadata_["fit"] = {
-            "notes": notes,
+            "notes": notes + model.encoder_.notes,
             "held_out": scores,
             "verdict": verdict,
             "notation": table.notation,

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['CELLS_PER_PIECE', 'find_header', 'Cells']
 
-# %% ../../nbs/63_layout.ipynb #a98f0a41
+# %% ../../nbs/63_layout.ipynb #dbb4e31b
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
@@ -72,32 +72,32 @@ def _checked_names(names: list[str]) -> list[str]:
         )
     return names
 
-# %% ../../nbs/63_layout.ipynb #f4475cf9
-def _even_rows(rows: Rows | Iterator[Any], width: int, separator: str | None) -> Rows:
-    for number, row in rows:
-        if len(row) != width:
-            if separator and (len(row) < width or "".join(row[width:]).strip()):
-                raise DataError(
-                    f"row {number} has {counted(len(row), 'cell')} where the header has {width}. Correct it (a cell "
-                    f"with {separator!r} in it needs quotation marks), or leave it out with --skip-rows {number}. "
-                    "If the header was misread, give --separator or --header-row."
-                )
-            row = row[:width] + [""] * (width - len(row))
-        yield number, row
-
-
-def _frame(rows: Sequence[tuple[int, list[Any]]], names: dict[int, str], is_text: bool) -> pd.DataFrame:
-    numbers, cells = zip(*rows, strict=True)
-    if not is_text:
-        return pd.DataFrame(
-            {name: [row[i] for row in cells] for i, name in names.items()}, list(numbers), dtype=object
+# %% ../../nbs/63_layout.ipynb #5261461f
+def _evened(number: int, row: list[Any], width: int, separator: str | None) -> list[Any]:
+    if separator and (len(row) < width or "".join(row[width:]).strip()):
+        raise DataError(
+            f"row {number} has {counted(len(row), 'cell')} where the header has {width}. Correct it (a cell "
+            f"with {separator!r} in it needs quotation marks), or leave it out with --skip-rows {number}. "
+            "If the header was misread, give --separator or --header-row."
         )
-    flat = pa.array(cells, pa.list_(pa.string())).flatten()
-    starts = np.arange(0, len(flat), len(cells[0]))
-    columns = {name: pd.arrays.ArrowExtensionArray(flat.take(starts + i)) for i, name in names.items()}
-    return pd.DataFrame(columns, list(numbers))
+    return row[:width] + [""] * (width - len(row))
 
-# %% ../../nbs/63_layout.ipynb #4d71bda8
+
+def _frame(
+    rows: Iterable[tuple[int, list[Any]]], names: dict[int, str], width: int, separator: str | None
+) -> pd.DataFrame:
+    numbers: list[int] = []
+    cells: list[Any] = []  # one flat list: a list per row would keep the garbage collector busy
+    for number, row in rows:
+        numbers.append(number)
+        cells += row if len(row) == width else _evened(number, row, width, separator)
+    if not separator:
+        return pd.DataFrame({name: cells[i::width] for i, name in names.items()}, numbers, dtype=object)
+    flat, starts = pa.array(cells, pa.large_string()), np.arange(0, len(cells), width)
+    columns = {name: pd.arrays.ArrowExtensionArray(flat.take(starts + i)) for i, name in names.items()}
+    return pd.DataFrame(columns, np.array(numbers, int))
+
+# %% ../../nbs/63_layout.ipynb #c3370e18
 CELLS_PER_PIECE = 500_000
 
 
@@ -151,9 +151,7 @@ class Cells:
                 "--header-row, or --header-row 0 to name the columns 'column 1', 'column 2' and so on."
             )
         if position:
-            self.notes.append(
-                f"Skipped {counted(position, 'row')} above the header, in row {top[position][0]}."
-            )
+            self.notes.append(f"Took row {top[position][0]} for the header, and skipped what is above it.")
         return header, position + 1
 
     def _pieces(self) -> Generator[pd.DataFrame, None, None]:
@@ -170,9 +168,9 @@ class Cells:
             _checked_names(list(names.values()))
             if not self.separator and max(used, default=0) >= width:
                 self.notes.append("Ignored the cells to the right of the last named column.")
-            body = _even_rows(chain(top[start:], rows), width, self.separator)
-            while piece := list(islice(body, max(1000, CELLS_PER_PIECE // width))):
-                yield _frame(piece, names, bool(self.separator))
+            body, size = chain(top[start:], rows), max(1000, CELLS_PER_PIECE // width)
+            while len(piece := _frame(islice(body, size), names, width, self.separator)):
+                yield piece
 
     def _parquet_pieces(self) -> Generator[pd.DataFrame, None, None]:
         from pyarrow import parquet

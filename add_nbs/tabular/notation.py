@@ -6,9 +6,10 @@
 __all__ = ['Readings', 'SIGNS', 'matches', 'as_text', 'number_readings', 'plain_numbers', 'verdict', 'clashes', 'without_unit',
            'date_readings', 'booleans']
 
-# %% ../../nbs/64_notation.ipynb #a5d995fb
-from collections.abc import Collection
+# %% ../../nbs/64_notation.ipynb #669aa775
+from collections.abc import Callable, Collection
 from decimal import Decimal
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from pyarrow import compute
 
 from .columns import MISSING_VALUE, NUMBER, TRUTH
 
-# %% ../../nbs/64_notation.ipynb #c949c413
+# %% ../../nbs/64_notation.ipynb #bac51c15
 Readings = dict[str, np.ndarray]  # for each convention, the value of each cell, or NaN
 _pc: Any = compute  # its functions are made at import, out of a type checker's sight
 
@@ -41,6 +42,18 @@ def _replace(text: pa.Array, pattern: str, by: str) -> pa.Array:
     return _pc.replace_substring_regex(text, pattern, by)
 
 
+def _once_each(read: Callable[[pa.Array], Readings]) -> Callable[[pa.Array], Readings]:
+    """Make `read` look at each distinct cell only once."""
+
+    @wraps(read)
+    def read_distinct(text: pa.Array) -> Readings:
+        coded = text.dictionary_encode()
+        rows = coded.indices.fill_null(-1).to_numpy()
+        return {name: np.append(values, np.nan)[rows] for name, values in read(coded.dictionary).items()}
+
+    return read_distinct
+
+
 def as_text(column: pd.Series, missing: Collection[str] = ()) -> pa.Array:
     """A column's cells as trimmed text, with nulls for the missing ones."""
     if column.dtype.kind == "U" or isinstance(column.dtype, pd.StringDtype):
@@ -49,10 +62,12 @@ def as_text(column: pd.Series, missing: Collection[str] = ()) -> pa.Array:
     else:
         text = pa.array([_unmarked(cell) for cell in column.tolist()], pa.large_string())
     text = _pc.utf8_trim(text, " \t\r\n\0\xa0\u200b\u202f\ufeff")
-    words = pa.array([*MISSING_VALUE, *(word.strip().lower() for word in missing)], text.type)
-    return _pc.if_else(_pc.is_in(_pc.utf8_lower(text), words), None, text)
+    words = pa.array(
+        [*MISSING_VALUE, *(word.strip().encode().lower().decode() for word in missing)], text.type
+    )
+    return _pc.if_else(_pc.is_in(_pc.ascii_lower(text), words), None, text)
 
-# %% ../../nbs/64_notation.ipynb #2bb5abeb
+# %% ../../nbs/64_notation.ipynb #f43fe0fb
 def _floats(text: pa.Array) -> np.ndarray:
     return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
@@ -66,6 +81,7 @@ def _read_with(text: pa.Array, mark: str, other: str) -> np.ndarray:
     return _floats(_pc.replace_substring(bare, mark, "."))
 
 
+@_once_each
 def number_readings(text: pa.Array) -> Readings:
     """The numbers in a column, with a decimal point and with a decimal comma."""
     if not matches(text.drop_null(), r"[0-9.,eE+-]*\d").all():
@@ -76,17 +92,24 @@ def number_readings(text: pa.Array) -> Readings:
 
 def plain_numbers(text: pa.Array) -> np.ndarray | None:
     """A short cut for the usual column: all whole numbers, or plainly with a decimal point. Otherwise None."""
-    if not matches(text.drop_null(), NUMBER).all():
+    start = text[:100].drop_null()
+    if not matches(start, NUMBER).all():
         return None
-    if _pc.any(_pc.match_substring(text, ".")).as_py() and verdict(number_readings(text[:100])) != "point":
+    if verdict(number_readings(start)) != "point" and _pc.any(_pc.match_substring(text, ".")).as_py():
         return None
-    return _floats(text)
+    try:
+        return _floats(text)
+    except pa.ArrowInvalid:
+        return None
 
-# %% ../../nbs/64_notation.ipynb #eac2ac8b
+# %% ../../nbs/64_notation.ipynb #b8442d59
 def verdict(readings: Readings) -> str | None:
     """The convention that the column itself shows, if any."""
-    (first, a), (second, b) = ((name, np.isnan(values).sum()) for name, values in readings.items())
-    return None if a == b else first if a < b else second
+    (first, a), (second, b) = readings.items()
+    lead = np.isnan(b).sum() - np.isnan(a).sum()
+    if lead == 0 or (abs(lead) == 1 and len(clashes(readings)) > 10):
+        return None
+    return first if lead > 0 else second
 
 
 def clashes(readings: Readings) -> np.ndarray:
@@ -117,7 +140,7 @@ def without_unit(text: pa.Array) -> tuple[pa.Array, str]:
         bare = _pc.if_else(marked, bare, _replace(text, "$", " without %"))
     return bare, unit
 
-# %% ../../nbs/64_notation.ipynb #3d72e74a
+# %% ../../nbs/64_notation.ipynb #036c1881
 _MONTHS = "jan(?:uary)? feb(?:ruary)? mar(?:ch)? apr(?:il)? may june? july? aug(?:ust)? "
 _MONTHS += "sep(?:t|tember)? oct(?:ober)? nov(?:ember)? dec(?:ember)?"
 
@@ -137,6 +160,7 @@ def _moments(text: pa.Array) -> np.ndarray:
     return micros + 12 * 3600e6 * (evening.astype(int) - morning)
 
 
+@_once_each
 def date_readings(text: pa.Array) -> Readings:
     """The dates in a column, as microseconds since 1970, with the day first and with the month first."""
     text = _replace(text, r"^(\d{4})[/.](\d\d?)[/.](\d\d?)\b", r"\1-\2-\3")

@@ -31,20 +31,22 @@ from .notation import SIGNS, matches
 from .reading import Interpreter
 from .sources import Options
 
-# %% ../../nbs/66_predict_table.ipynb #e594470a
+# %% ../../nbs/66_predict_table.ipynb #aa874d9a
 _HARMLESS = rf"[+-]+|[+-]{SIGNS}?[.,]?\d[\d.,'\pZ]*(?:[eE][+-]?\d+)?\pZ?(?:{SIGNS}|[\pL°]*)|(?i:[+-]inf)"
 
 
 def as_written(column: pd.Series) -> list[str]:
     """A column's cells as text that no spreadsheet will run."""
-    if column.dtype.kind == "U":
+    if isinstance(column.dtype, pd.ArrowDtype):
         text = pa.array(column)
     else:
         cells = column.to_numpy() if column.dtype.kind == "f" else column.tolist()
         text = pa.array(
             ["" if gap else str(cell) for cell, gap in zip(cells, column.isna(), strict=True)], pa.string()
         )
-    written = text.to_pylist()
+    written = text.to_numpy(zero_copy_only=False).tolist()
+    for row in np.flatnonzero(matches(text, r"(?s).*\r.*")):
+        written[row] = written[row].replace("\r\n", "\n").replace("\r", "\n")
     if (risky := matches(text, r"(?s)\s*[=+@-].*")).any():
         for row in np.flatnonzero(risky & ~matches(text, rf"\s*(?:{_HARMLESS})\s*")):
             written[row] = "'" + written[row]
@@ -126,7 +128,7 @@ def _all_or_nothing(out: Path | IO[str]) -> Iterator[IO[str]]:
     finally:
         temporary.unlink(missing_ok=True)
 
-# %% ../../nbs/66_predict_table.ipynb #56e410e2
+# %% ../../nbs/66_predict_table.ipynb #c14ca2c0
 def predict_table(
     model_file: Path,
     data: Path,
@@ -148,7 +150,7 @@ def predict_table(
     interpret = Interpreter(source, fit_record(model).get("notation", {}))
     with _all_or_nothing(out) as file, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)
-        writer = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",")
+        writer = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",", lineterminator="\n")
         for piece in source:
             added = predictions(model, _inputs(model, piece, interpret), level)
             if not n_rows:

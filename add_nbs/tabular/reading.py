@@ -88,7 +88,7 @@ def _categories(column: pd.Series, missing: Sequence[str]) -> pd.Categorical:
     words = {word.strip().lower() for word in missing}
     return pd.Categorical.from_codes(codes, texts).remove_categories([t for t in texts if t.lower() in words])
 
-# %% ../../nbs/65_reading.ipynb #cbb30723
+# %% ../../nbs/65_reading.ipynb #8ea66eef
 _CURES = {
     "number": "--decimal point or --decimal comma",
     "date": "--date-order dmy (day first) or --date-order mdy",
@@ -101,10 +101,12 @@ class Interpreter:
 
     def __init__(self, cells: Cells, fitted_on: Mapping[str, Any] | None = None) -> None:
         self.options, self.separator, self.notes = cells.options, cells.separator, cells.notes
-        self.shown: dict[str, set[str]] = {"number": set(), "date": set()}
+        self.given = {"number": cells.options.decimal, "date": cells.options.date_order}
+        self.shown = {kind: {given} if given else set() for kind, given in self.given.items()}
         self.settled: dict[str, str] = {}
         self.units: dict[str, str] = {}
         self.fitted_on, self.for_model = fitted_on or {}, fitted_on is not None
+        self.missing = [*cells.options.missing, *self.fitted_on.get("missing", ())]
 
     def notation(self) -> dict[str, Any]:
         """What a later file of the same sort may borrow, as plain data."""
@@ -112,6 +114,7 @@ class Interpreter:
             "separator": self.separator,
             "shown": {k: sorted(v) for k, v in self.shown.items()},
             "units": self.units,
+            "missing": self.missing,
         }
 
     def note(self, note: str) -> None:
@@ -158,7 +161,7 @@ class Interpreter:
 
     def _values(self, column: pd.Series, draft: Draft) -> Any:
         name = str(column.name)
-        given = {"number": self.options.decimal, "date": self.options.date_order}.get(draft.kind)
+        given = self.given.get(draft.kind)
         choice = (
             "" if draft.kind == "boolean" else given or self.settled.get(name) or self._guess(column, draft)
         )
@@ -195,16 +198,18 @@ class Interpreter:
                 done[name] = column
                 continue
             if kind != "category":
-                draft = _draft(as_text(column, self.options.missing), kind, self.options.decimal)
+                draft = _draft(as_text(column, self.missing), kind, self.options.decimal)
             if kind == "category" or draft.kind == "category":
-                done[name] = _categories(column, self.options.missing)
+                done[name] = _categories(column, self.missing)
                 continue
             drafts[name] = draft
-            if draft.kind != "boolean" and (shown := verdict(draft.readings)):
+            if draft.kind != "boolean" and not self.given[draft.kind] and (shown := verdict(draft.readings)):
                 self.shown[draft.kind].add(self.settled.setdefault(name, shown))
         done |= {name: self._values(piece[name], draft) for name, draft in drafts.items()}
+        if commas := [name for name in drafts if self.settled.get(name) == "comma"]:
+            self.note(f"Read {listing(commas, 4)} with a decimal comma.")
         frame = pd.DataFrame({name: done[name] for name in piece.columns}, piece.index)
-        if codes := [float(word) for word in self.options.missing if re.fullmatch(NUMBER, word)]:
+        if codes := [float(word) for word in self.missing if re.fullmatch(NUMBER, word)]:
             numbers = frame.select_dtypes("number")  # -999 and -999.0 are the same code
             frame[numbers.columns] = numbers.mask(numbers.isin(codes))
         return frame

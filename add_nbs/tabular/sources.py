@@ -106,7 +106,7 @@ def _lines(path: Path, encoding: str) -> Generator[str, None, None]:
     except UnicodeError:
         raise DataError(f"{path} is not {encoding} text: name its encoding with --encoding") from None
 
-# %% ../../nbs/62_sources.ipynb #717a5b08
+# %% ../../nbs/62_sources.ipynb #6759eed4
 def find_separator(path: Path, encoding: str, given: str | None = None) -> str:
     """The character between a text file's cells."""
     if given is not None:
@@ -115,7 +115,8 @@ def find_separator(path: Path, encoding: str, given: str | None = None) -> str:
             raise UserError(f"--separator must be one character, tab or space, got {given!r}")
         return given
     with closing(_lines(path, encoding)) as lines:
-        sample = list(islice(lines, 200))
+        sample = list(islice(lines, 3))
+        sample += islice(lines, min(200, 1_000_000 // (1 + len(sample[-1]))))
     if stated := re.fullmatch(r'"?sep=([^"\r\n])"?\s*', sample[0]):
         return stated[1]
 
