@@ -18,8 +18,8 @@ from matplotlib.lines import Line2D
 from .depth_fits import TARGETS, by_cross_validation, by_search, em_alone
 from .experiment import Experiment, Fit, Results, Verdict, plus_minus
 from .settings import Profile
-from ..style import BLACK, BLUE, COLOURS, GREEN, GREY, PURPLE, RED, SKY, label, panels
 from ..priors.hyperpriors import HYPERPRIORS
+from ..style import BLACK, BLUE, COLOURS, GREEN, GREY, PURPLE, RED, SKY, label, panels
 
 # %% ../../nbs/29_add_depth.ipynb #78382a2c
 def fits(profile: Profile) -> list[Fit]:
@@ -49,7 +49,7 @@ def middle_size(results: Results) -> int:
     sizes = sorted(results.levels("rows"))
     return sizes[len(sizes) // 2]
 
-# %% ../../nbs/29_add_depth.ipynb #bec7ae7a
+# %% ../../nbs/29_add_depth.ipynb #f5a1acf4
 def _named(rows: pd.DataFrame) -> pd.DataFrame:
     em = "EM: " + rows["prior"].map(label) + ", " + rows["hyperprior"].map(label)
     return rows.assign(name=em.where(rows["method"] == "em", rows["method"]))
@@ -76,7 +76,7 @@ def _draw_scales(results: Results, target: str, ax: Any) -> None:
         scales = results.stacked("scales", prior=prior, **chosen)[0]
         steps = np.linspace(0, results.provenance["settings"]["depth.steps"] / 1000, len(scales) + 1)[1:]
         ax.plot(steps, scales, line, color=COLOURS[prior], lw=1)
-    ax.set(yscale="log", xlabel="thousands of steps")
+    ax.set(yscale="log", xlabel="thousands of steps", ylim=(1e-4, 1))
 
 
 def draw(results: Results) -> Figure:
