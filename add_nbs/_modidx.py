@@ -1143,6 +1143,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                           'add_nbs.tabular.notation.verdict': ('notation.html#verdict', 'add_nbs/tabular/notation.py'),
                                           'add_nbs.tabular.notation.without_unit': ( 'notation.html#without_unit',
                                                                                      'add_nbs/tabular/notation.py')},
+            'add_nbs.tabular.pilot': { 'add_nbs.tabular.pilot.cautious': ('pilot.html#cautious', 'add_nbs/tabular/pilot.py'),
+                                       'add_nbs.tabular.pilot.choose_design': ('pilot.html#choose_design', 'add_nbs/tabular/pilot.py')},
             'add_nbs.tabular.predict_table': { 'add_nbs.tabular.predict_table._all_or_nothing': ( 'predict_table.html#_all_or_nothing',
                                                                                                   'add_nbs/tabular/predict_table.py'),
                                                'add_nbs.tabular.predict_table._header': ( 'predict_table.html#_header',

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PredictiveDistribution']
 
-# %% ../../nbs/54_distribution.ipynb #5d9320cc
+# %% ../../nbs/54_distribution.ipynb #4c5faac7
 from collections.abc import Callable
 from functools import cached_property
 from numbers import Real
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize.elementwise import find_root
 from scipy.special import logsumexp, ndtr, ndtri
+from torch import Tensor
 
 from ..errors import UserError, require_count
 from .predictor import Predictor
@@ -32,7 +33,7 @@ def _quantile(means: np.ndarray, sds: np.ndarray, q: float) -> np.ndarray:
     bracket, rows = (each.min(0) - 1e-6, each.max(0) + 1e-6), np.arange(len(centre))
     return centre + scale * find_root(excess, bracket, args=(rows,), tolerances={"xatol": 1e-10}).x
 
-# %% ../../nbs/54_distribution.ipynb #5fe21870
+# %% ../../nbs/54_distribution.ipynb #b4ad86f4
 class PredictiveDistribution:
     """The distribution of the target for each of n rows, in the target's units."""
 
@@ -43,8 +44,8 @@ class PredictiveDistribution:
         return len(self._x)
 
     def _each(self, function: Callable[[np.ndarray, np.ndarray, slice], np.ndarray]) -> np.ndarray:
-        def piece(x: object, place: slice) -> np.ndarray:
-            means, variances = self._predictor.mixture(x)  # type: ignore[arg-type]
+        def piece(x: Tensor, place: slice) -> np.ndarray:
+            means, variances = self._predictor.mixture(x)
             return function(means.numpy(), variances.sqrt().numpy(), place).T
 
         return self._predictor.in_pieces(piece, self._x).T

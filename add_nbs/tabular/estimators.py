@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BNNRegressor', 'BNNClassifier', 'load']
 
-# %% ../../nbs/58_estimators.ipynb #65f5273d
+# %% ../../nbs/58_estimators.ipynb #924d940f
 import copy
 import warnings
 from dataclasses import replace
@@ -28,6 +28,7 @@ from .encoding import Encoder
 from .ensembles import fit_ensemble
 from .members import ESTIMATOR_PRIORS, Design, default_schedule
 from .model_files import build_hyperprior, describe_hyperprior, read_model, write_model
+from .pilot import choose_design
 from .predictor import Predictor
 from .relevance import layer_shapes, relevance
 from ..training.threads import one_torch_thread
@@ -73,7 +74,7 @@ def _weights(sample_weight: Any, n_rows: int) -> np.ndarray:
         warnings.warn(f"{remark} For relative weights, divide them by their mean.", stacklevel=3)
     return weights
 
-# %% ../../nbs/58_estimators.ipynb #199177be
+# %% ../../nbs/58_estimators.ipynb #c12c1bdc
 class _BNN(BaseEstimator):
     """A mixture of Bayesian networks that choose their own depth, width and inputs.
 
@@ -81,8 +82,9 @@ class _BNN(BaseEstimator):
     ----------
     prior : "ard-add", "ard", "add", "gaussian", "horseshoe" or "regularized-horseshoe"
         Horseshoe networks are plain stacks of `depth` layers, and choose only their widths.
-    hyperprior : "log-uniform", "half-cauchy", "inverse-gamma", or an instance
-        The prior on the variances of ARD and ADD.
+    hyperprior : "auto", "log-uniform", "half-cauchy", "inverse-gamma", or an instance
+        The prior on the variances of ARD and ADD. "auto" is log-uniform, except where a classifier's
+        trial run favours short training under the inverse gamma.
     depth, width : the most hidden layers, and the most units in each, that a member may use.
     members : how many networks are trained and mixed.
     steps, batch_size, learning_rate : those of the first stage of training. "auto" follows the data.
@@ -116,7 +118,7 @@ class _BNN(BaseEstimator):
     def __init__(
         self,
         prior: str = "ard-add",
-        hyperprior: str | HyperPrior = "log-uniform",
+        hyperprior: str | HyperPrior = "auto",
         depth: int = 4,
         width: int = 50,
         members: int = 5,
@@ -156,7 +158,8 @@ class _BNN(BaseEstimator):
             if (value := getattr(self, name)) != "auto"
         }
         schedule = replace(default_schedule(n_rows, n_classes is not None), **given)
-        model = self.prior, as_hyperprior(self.hyperprior), int(self.depth), int(self.width)
+        hyperprior = as_hyperprior("log-uniform" if self.hyperprior == "auto" else self.hyperprior)
+        model = self.prior, hyperprior, int(self.depth), int(self.width)
         return Design(*model, schedule, n_classes, self.prune, self.engine, str(choose_device(self.device)))
 
     def _inputs(self, X: Any, fitting: bool = False) -> np.ndarray:
@@ -188,13 +191,15 @@ class _BNN(BaseEstimator):
         design, noise = self._design(len(x), n_classes), "constant" if n_classes else self.noise
         rng = np.random.RandomState() if self.random_state is None else check_random_state(self.random_state)
         seed, threads = int(rng.randint(2**31)), min(joblib.effective_n_jobs(self.n_jobs), self.members)
+        if n_classes and self.steps == "auto":
+            design = choose_design(design, x, y, weights, seed, self.hyperprior == "auto")
         predictor, fitted = fit_ensemble(
             design, x, y, weights, self.members, noise, seed, threads, self.verbose
         )
         groups = np.arange(x.shape[1]) if self.encoder_ is None else self.encoder_.groups
         with one_torch_thread():
             self.relevance_ = relevance(predictor, x, weights, groups, self.n_features_in_)
-        self.members_ = [
+        self.members_: list[dict[str, Any]] = [
             {
                 "elbo": m.elbo,
                 "elbo_by_depth": [[d, e] for d, e in sorted(m.elbo_by_depth.items())],
@@ -231,7 +236,7 @@ class _BNN(BaseEstimator):
     def widths_(self) -> list[int]:
         """The live units of each hidden layer, in the member with the best ELBO."""
         check_is_fitted(self)
-        best: Any = max(self.members_, key=lambda member: float(member["elbo"]))  # type: ignore[arg-type]
+        best = max(self.members_, key=lambda member: member["elbo"])
         return [units for _, units in best["shapes"][:-1]]
 
     @property
@@ -243,14 +248,14 @@ class _BNN(BaseEstimator):
         """What the fit found, as a dict that JSON can hold."""
         check_is_fitted(self)
         columns = self.encoder_.columns if self.encoder_ else [f"x{i}" for i in range(self.n_features_in_)]
-        found = dict(
+        found: dict[str, Any] = dict(
             task=self.task,
             target=self.target_name_,
             rows=self.n_rows_,
             prior=self.prior,
             members=len(self.members_),
         )
-        found |= dict(depth=self.depth_, widths=self.widths_, n_parameters=self.n_parameters_)  # type: ignore[arg-type]
+        found |= dict(depth=self.depth_, widths=self.widths_, n_parameters=self.n_parameters_)
         return (
             found | {"relevance": dict(zip(columns, self.relevance_.tolist(), strict=True))} | self._extras()
         )
@@ -270,6 +275,7 @@ class _BNN(BaseEstimator):
                 f", and {len(words) - 12} more" if len(words) > 12 else ""
             )
 
+        units = ", ".join(map(str, self.widths_))
         target = f" of {found['target']}" if found["target"] else ""
         last = (
             f"Noise: {found['noise']}."
@@ -279,7 +285,7 @@ class _BNN(BaseEstimator):
         return "\n".join(
             [
                 f"{self.task.capitalize()}{target} from {self.n_rows_:,} rows, with the {self.prior} prior.",
-                f"Networks mixed: {found['members']}. Units in each hidden layer of the best: {', '.join(map(str, self.widths_))}.",
+                f"Networks mixed: {found['members']}. Units in each hidden layer of the best: {units}.",
                 f"Parameters: {self.n_parameters_:,}, from {self.n_parameters_before_:,} at the start.",
                 f"Inputs by relevance: {some(used)}.",
                 f"Hardly or not used: {some(unused)}.",
