@@ -134,7 +134,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
         found[f"{size} rows: test RMSE (blocks kept by each seed)"] = pd.DataFrame(rows)
     return found
 
-# %% ../../nbs/119_add_depth.ipynb #6cf82ebc
+# %% ../../nbs/119_add_depth.ipynb #8e66b276
 def claims(results: Results) -> list[Verdict]:
     """Whether each method finds the depth, and how the search compares with cross-validation."""
     size, noise, verdicts = middle_size(results), results.provenance["settings"]["depth.noise"], []
@@ -144,7 +144,7 @@ def claims(results: Results) -> list[Verdict]:
     for name, of_method in rows[rows["dataset"] != "additive"].groupby("name", sort=False):
         seeds = of_method.groupby("dataset", sort=False)["success"]
         ours = ", ".join(f"{target} {won.sum()} of {len(won)}" for target, won in seeds)
-        claim = f"Finds the depth from {size} rows: {name}"
+        claim = f"Keeps no block for a line and enough for the rest, from {size} rows: {name}"
         verdicts.append(Verdict(claim, "4 seeds in 5 on each target", None, ours, list(seeds.mean() >= 0.8)))
     search, grid = (rows[rows["method"] == method] for method in ("search", "cross-validation"))
     ratio = (

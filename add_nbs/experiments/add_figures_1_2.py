@@ -12,8 +12,8 @@ from matplotlib.patches import Rectangle
 
 from .experiment import Experiment, Fit, Job, Outcome, Results, Verdict
 from .settings import Profile
-from ..style import BLUE, COLOURS, RED, label, panels
 from ..priors.hyperpriors import HYPERPRIORS
+from ..style import BLUE, COLOURS, RED, label, panels
 
 # %% ../../nbs/108_add_figures_1_2.ipynb #e33acf7f
 def matrix_shape(job: Job) -> list[Outcome]:

@@ -111,7 +111,7 @@ def draw(results: Results) -> Figure:
     )
     return figure
 
-# %% ../../nbs/112_add_table1.ipynb #37171a55
+# %% ../../nbs/112_add_table1.ipynb #7c2d5fb2
 def _gap(results: Results, dataset: str, recipe: str, ours: str, printed: str, score: str = "rmse") -> float:
     """Our mean minus a printed value, in units of their combined error."""
     values = results.values(score, dataset=dataset, recipe=recipe, method=ours)
@@ -161,7 +161,7 @@ def _baseline_claims(results: Results, datasets: list[str]) -> list[Verdict]:
         published = RETUNED_DROPOUT[dataset] if method == "dropout" else PRINTED[dataset][method][0]
         ours = results.values("rmse", dataset=dataset, method=method, recipe=recipe)
         claim, rule = (
-            f"Our rerun of {label(method)} matches its published RMSE on {dataset}, `{recipe}` recipe",
+            f"Our rerun of {label(method)} is near or below its published RMSE on {dataset}, `{recipe}` recipe",
             "at most 15% above",
         )
         verdicts.append(

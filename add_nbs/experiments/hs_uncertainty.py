@@ -25,7 +25,6 @@ from add_nbs.experiments.experiment import (
     plus_minus,
 )
 from .settings import Profile
-from ..style import BLUE, RED, panels
 from add_nbs.experiments.toy_fits import (
     BAND_KEY,
     GRID,
@@ -37,6 +36,7 @@ from add_nbs.experiments.toy_fits import (
     toy_outcome,
     trained,
 )
+from ..style import BLUE, RED, panels
 from ..training.schedules import TrainingSet
 
 # %% ../../nbs/208_hs_uncertainty.ipynb #61c2558a
@@ -122,7 +122,7 @@ def claims(results: Results) -> list[Verdict]:
         ),
     ]
 
-# %% ../../nbs/208_hs_uncertainty.ipynb #a18d559d
+# %% ../../nbs/208_hs_uncertainty.ipynb #cb8d5afb
 def _sketch(ax: Axes) -> None:
     """A small network, with a made-up density on each edge."""
     layers = [[(0.0, 1.0)], [(2.0, y) for y in (0.0, 1.0, 2.0)], [(4.0, 1.0)]]
@@ -148,7 +148,7 @@ def draw(results: Results) -> Figure:
         values = results.stacked(name, part="random", split=0)[0]
         random.plot(np.tile(GRID[INSIDE], len(values)), values.ravel(), ".", label=name, **look)
     random.set(xlabel="$x$", ylabel="$f(x, z)$", title="(b) a random function")
-    random.legend(loc="lower left")
+    random.legend(loc="lower left", frameon=True)
     after.sharey(before)
     draw_band(before, results, BLUE, part="fixed")
     draw_band(after, results, BLUE, "after_", part="fixed")
@@ -157,7 +157,7 @@ def draw(results: Results) -> Figure:
     after.plot(x, y, "*", color=RED, ms=13, clip_on=False, zorder=4, label="the new row")
     for ax, title in [(before, "(c) uncertainty about a fixed function"), (after, "(d) after one more row")]:
         ax.set(xlabel="$x$", ylabel="$y$", title=title)
-        ax.legend(loc="lower center")
+        ax.legend(loc="lower center", frameon=True)
     return figure
 
 

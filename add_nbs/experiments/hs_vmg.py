@@ -41,7 +41,7 @@ def draw(results: Results) -> Figure:
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
     return figure
 
-# %% ../../nbs/215_hs_vmg.ipynb #8c24348e
+# %% ../../nbs/215_hs_vmg.ipynb #afcf00db
 _ORDER = ["yacht", "boston", "energy", "concrete", "wine", "kin8nm", "power", "naval", "protein"]
 PUBLISHED = {
     "reg-HS": dict(zip(_ORDER, [-2.33, -2.54, -2.66, -3.09, -0.95, 1.12, -2.81, 5.52, -2.89], strict=True)),
@@ -88,7 +88,7 @@ def claims(results: Results) -> list[Verdict]:
     comparison, verdicts = Comparison(results, METHODS), []
     for score, name in SCORES.items():
         worse, rule = comparison.worse(score), "not worse by 2 standard errors, on more than half"
-        claim = f"reg-HS equals or beats VMG in {name} on most tables"
+        claim = f"reg-HS is not clearly worse than VMG in {name} on most tables"
         verdicts.append(
             Verdict(
                 claim, rule, "inferred", comparison.summary(score), [sum(worse.values()) < len(worse) / 2]

@@ -20,10 +20,10 @@ from ..data.splits import Split
 from .experiment import Fit, Job, Outcome, Results
 from .scoring import mixture, score_networks
 from .settings import Profile
-from ..style import BLACK
 from ..fingerprints import derive_seed
 from ..networks.horseshoe import HorseshoeNet
 from ..networks.likelihoods import GammaNoise
+from ..style import BLACK
 from ..training.recipes import horseshoe_schedule
 from ..training.schedules import TrainingSet
 from ..training.train import train

@@ -370,7 +370,7 @@ class BNNRegressor(RegressorMixin, _BNN):
     def _extras(self) -> dict[str, Any]:
         return {"noise": "constant" if self.predictor_.noise is None else "input-dependent"}
 
-# %% ../../nbs/310_estimators.ipynb #1e3bfad5
+# %% ../../nbs/310_estimators.ipynb #5644f2ac
 class BNNClassifier(ClassifierMixin, _BNN):
     __doc__ = _BNN.__doc__
     task = "classification"
@@ -380,8 +380,12 @@ class BNNClassifier(ClassifierMixin, _BNN):
         self._forget()
         x = self._inputs(X, fitting=True)
         labels = _target(y, len(x))
-        if labels.dtype == object and not isinstance(labels[0], str):
-            labels = np.array(labels.tolist()) if _name(y) is not None else labels
+        if (
+            isinstance(y, pd.Series | pd.DataFrame)
+            and labels.dtype == object
+            and not isinstance(labels[0], str)
+        ):
+            labels = np.array(labels.tolist())  # pandas keeps booleans and whole numbers as objects too
         check_classification_targets(labels)
         self.classes_, numbers = np.unique(labels, return_inverse=True)
         if len(self.classes_) < 2:

@@ -15,9 +15,9 @@ from .ensembles import fit_ensemble
 from .members import Design
 from ..training.schedules import steps_per_epoch
 
-# %% ../../nbs/308_pilot.ipynb #5f783c57
+# %% ../../nbs/308_pilot.ipynb #4df1ff6d
 def cautious(design: Design, n_rows: int, change_hyperprior: bool) -> Design:
-    """About 30 passes over the rows, with a stronger prior that switches nothing off."""
+    """About 30 passes over the rows, under a hyper-prior whose variances never reach zero. It is still pruned."""
     steps = max(1000, 30 * steps_per_epoch(n_rows, design.schedule.batch_size))
     schedule = replace(design.schedule, steps=min(steps, design.schedule.steps), kl_weight=0.15)
     return replace(

@@ -70,7 +70,7 @@ class FusedEngine:
         for fit in self.fits:
             fit.finish()
 
-# %% ../../nbs/106_train.ipynb #2418fb5b
+# %% ../../nbs/106_train.ipynb #7d15eb2a
 def _check_fits(nets: Sequence[BayesianNetwork], data: Sequence[TrainingSet], seeds: Sequence[int]) -> None:
     if not len(nets) == len(data) == len(seeds) > 0:
         raise UserError("Give one training set and one seed for each network, and at least one network.")
@@ -102,7 +102,7 @@ def train(
 ) -> np.ndarray:
     """Train one network or several, in place, and return the loss of every step: (fits, steps).
 
-    Several networks may share one training set, and one seed is counted up from. If `watch` is given,
+    Several networks may share one training set. A single seed s gives them s, s + 1 and so on. If `watch` is given,
     it is called with the number of steps done, after each `every` steps, with the networks up to date.
     """
     nets = [nets] if isinstance(nets, BayesianNetwork) else nets
