@@ -28,7 +28,9 @@ def assert_engines_agree(net, data, batch_size=32, steps=50):
     schedule = Schedule(steps, batch_size, learning_rate=1e-3, cosine=True, kl_weight=0.7, warmup=0.04)
     by_hand, by_autograd = copy.deepcopy(net), copy.deepcopy(net)
     fused = FusedEngine([by_hand], [data], [SEED], batch_size)
-    plain = TorchEngine([by_autograd], [data], [SEED], torch.device("cpu"), kernel_noise(SEED, fused.fits[0].per_batch))
+    plain = TorchEngine(
+        [by_autograd], [data], [SEED], torch.device("cpu"), kernel_noise(SEED, fused.fits[0].per_batch)
+    )
     for chunk in plan(schedule, len(data), [SEED], chunk_steps=1):
         assert_close(fused.run(chunk), plain.run(chunk), rtol=2e-4, atol=2e-5)
         if chunk.first == 0:

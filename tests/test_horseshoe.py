@@ -44,7 +44,9 @@ def test_engines_agree_for_every_shape(family, n_in, width, depth, batch, ball):
 
 
 @pytest.mark.parametrize("network", [HorseshoeNet, BayesResNet])
-@pytest.mark.parametrize("make", [lambda: GammaNoise(70), InputDependentNoise, lambda: Categorical(2), lambda: Categorical(5)])
+@pytest.mark.parametrize(
+    "make", [lambda: GammaNoise(70), InputDependentNoise, lambda: Categorical(2), lambda: Categorical(5)]
+)
 def test_engines_agree_for_every_likelihood(network, make):
     likelihood, data = make(), some_data(weighted=True)
     if isinstance(likelihood, Categorical):
@@ -55,7 +57,9 @@ def test_engines_agree_for_every_likelihood(network, make):
 
 @pytest.mark.parametrize("prior, family", MODELS)
 def test_torch_engine_on_the_meta_device(prior, family):
-    assert_steps_on_meta([HorseshoeNet(5, 8, 2, prior, family, GammaNoise(70)) for _ in range(2)], some_data())
+    assert_steps_on_meta(
+        [HorseshoeNet(5, 8, 2, prior, family, GammaNoise(70)) for _ in range(2)], some_data()
+    )
 
 
 @pytest.mark.gpu
@@ -65,7 +69,9 @@ def test_cuda_learns(prior, family):
     nets = [HorseshoeNet(5, 50, 1, prior, family, GammaNoise(500), seed=seed) for seed in range(2)]
     train(nets, data, horseshoe_schedule(2000), device="cuda")
     for net in nets:
-        assert (draw_outputs(prune(net, data), torch.tensor(data.x), 50).mean(0)[:, 0].numpy() - data.y).std() < 0.35
+        assert (
+            draw_outputs(prune(net, data), torch.tensor(data.x), 50).mean(0)[:, 0].numpy() - data.y
+        ).std() < 0.35
 
 
 def test_no_covariance_is_formed():

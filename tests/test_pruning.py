@@ -50,7 +50,9 @@ def test_a_unit_goes_only_when_no_later_layer_reads_it():
 
 @pytest.mark.parametrize("share", [0.3, 0.6, 1.0])
 def test_a_pruned_network_trains_on_both_engines(share):
-    small = remove_dead(silence_at_random(BayesResNet(5, 20, 5, seed=0), share, torch.Generator().manual_seed(0)))
+    small = remove_dead(
+        silence_at_random(BayesResNet(5, 20, 5, seed=0), share, torch.Generator().manual_seed(0))
+    )
     assert_engines_agree(small, some_data())
     assert_steps_on_meta([small, small], some_data())
 

@@ -22,8 +22,8 @@ from add_nbs.experiments.experiment import (
     standard_error,
 )
 from .settings import Profile
-from ..style import COLOURS, label, panels
 from ..priors.hyperpriors import HYPERPRIORS
+from ..style import COLOURS, label, panels
 
 # %% ../../nbs/114_add_fig4.ipynb #a757c048
 LEARNED = list(product(["add", "ard-add"], HYPERPRIORS))

@@ -16,7 +16,7 @@ import seaborn as sns
 from .experiment import Results, clearly_positive, plus_minus
 from ..style import BLACK, BLUE, GREY
 
-# %% ../../nbs/514_comparisons.ipynb #7dceca05
+# %% ../../nbs/514_comparisons.ipynb #fcc2368e
 SCORES = {"rmse": "RMSE", "ll": "log-likelihood"}
 
 
@@ -84,6 +84,7 @@ class Comparison:
         ax.plot([], [], ".", color=GREY, label="one split")
         ax.axvline(0, color=BLACK, lw=0.8)
         ax.locator_params("x", nbins=5)
+        ax.set_ylim(len(gains) - 0.5, -0.5)
         ax.set(
             xlabel=f"relative improvement of {first} over {second}", ylabel="", title=f"test {SCORES[score]}"
         )

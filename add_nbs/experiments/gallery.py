@@ -35,12 +35,13 @@ def verdict_table(verdicts: Sequence[Verdict]) -> pd.DataFrame:
         axis=1, how="all"
     )
 
-# %% ../../nbs/510_gallery.ipynb #a055604d
+# %% ../../nbs/510_gallery.ipynb #7eb36878
 def origin(results: Results) -> str:
     """One line on the run behind some results."""
     record, minutes = results.provenance, results.rows["seconds"].sum() / 60
     time = f"{minutes:.1f} minutes of {record.get('clock', 'wall')} time"
-    line = f"Profile `{record['profile']}`: {record['fits']} fit{'s' * (record['fits'] > 1)}, {time} on {record['hardware']}."
+    fits = f"{record['fits']} fit{'s' * (record['fits'] > 1)}"
+    line = f"Profile `{record['profile']}`: {fits}, {time} on {record['hardware']}."
     if "dataset" in results.rows and (results.rows["dataset"] == "diabetes").any():
         line += " The UCI files were absent, so scikit-learn's diabetes table stands in for them."
     return line
