@@ -17,13 +17,13 @@ from .experiment import Experiment, Results, Verdict
 from ..files import write_atomically
 from ..style import render, style
 
-# %% ../../nbs/510_gallery.ipynb #6690cadf
+# %% ../../nbs/510_gallery.ipynb #e31a0044
 def markdown(table: pd.DataFrame) -> str:
     """A frame as a Markdown table, without its index."""
     cells = [
         list(table.columns),
         ["---"] * table.shape[1],
-        *table.astype(object).fillna("").to_numpy().tolist(),
+        *table.to_numpy(object, na_value="").tolist(),
     ]
     return "\n".join("| " + " | ".join(str(c).replace("|", r"\|") for c in row) + " |" for row in cells)
 

@@ -14,8 +14,8 @@ from scipy import optimize, stats
 
 from .experiment import Experiment, Fit, Job, Outcome, Results, Verdict
 from .settings import Profile
-from ..style import BLUE, GREEN, GREY, ORANGE, PURPLE, panels
 from ..priors.horseshoe import regularised_log_scale
+from ..style import BLUE, GREEN, GREY, ORANGE, PURPLE, panels
 
 # %% ../../nbs/202_hs_density.ipynb #45204c68
 LOG_TAU = np.linspace(-25, 25, 1001)

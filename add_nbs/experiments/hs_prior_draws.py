@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 
 from .experiment import Experiment, Fit, Job, Outcome, Results, Verdict, clearly_positive
 from .settings import Profile
-from ..style import label, panels
 from ..fingerprints import derive_seed
 from ..priors.horseshoe import CAP_RATE, CAP_SHAPE, regularised_log_scale
+from ..style import label, panels
 
 # %% ../../nbs/203_hs_prior_draws.ipynb #2450c637
 X = np.linspace(-4, 4, 321)

@@ -16,8 +16,8 @@ from matplotlib.patches import Rectangle
 
 from .experiment import Experiment, Fit, Job, Outcome, Results, Verdict, plus_minus
 from .settings import Profile
-from ..style import BLUE, GREEN, GREY, ORANGE, PURPLE, SKY
 from .toy_fits import toy_data, toy_fits, trained
+from ..style import BLUE, GREEN, GREY, ORANGE, PURPLE, SKY
 
 # %% ../../nbs/210_hs_schematics.ipynb #7fffcbfe
 def correlations(job: Job) -> list[Outcome]:

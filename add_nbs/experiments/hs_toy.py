@@ -26,7 +26,6 @@ from add_nbs.experiments.experiment import (
 )
 from .scoring import score_networks
 from .settings import Profile
-from ..style import COLOURS, SKY, panels
 from add_nbs.experiments.toy_fits import (
     BAND_KEY,
     METHODS,
@@ -38,6 +37,7 @@ from add_nbs.experiments.toy_fits import (
     trained,
 )
 from ..networks.horseshoe import HorseshoeNet
+from ..style import COLOURS, SKY, panels
 
 # %% ../../nbs/211_hs_toy.ipynb #41dd1945
 LOW, HIGH = -11.5, -9.0  # ln b_g, and our first attempt

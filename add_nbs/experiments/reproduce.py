@@ -20,8 +20,8 @@ from .gallery import GALLERY_TITLE, findings, gallery, origin, picture, publish,
 from .results import collect, distance, is_stored, load, save
 from .runner import FitCache, run_fits
 from .settings import STAND_IN, Profile, load_profile, project_folder
-from ..style import show
 from ..files import write_atomically
+from ..style import show
 from ..training.train import choose_device
 
 # %% ../../nbs/512_reproduce.ipynb #cf1f5e6d
