@@ -6,7 +6,7 @@
 __all__ = ['MAX_CLASSES', 'check_output', 'choose_task', 'split_table', 'held_out_rows', 'score', 'fit_table', 'fit_record',
            'facts', 'account']
 
-# %% ../../nbs/317_fit_table.ipynb #2bc3bb6f
+# %% ../../nbs/317_fit_table.ipynb #26e7a35e
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -22,7 +22,16 @@ from sklearn.preprocessing import StandardScaler
 
 from ..data.metrics import rmse
 from ..errors import DataError, UserError
-from .columns import checked_values, counted, find_columns, kind_of, label, listing, why_idle
+from add_nbs.tabular.columns import (
+    checked_values,
+    counted,
+    find_columns,
+    fold,
+    kind_of,
+    label,
+    listing,
+    why_idle,
+)
 from .encoding import DataWarning, Encoder
 from .estimators import BNNClassifier, BNNRegressor
 from .reading import Table, read_table
@@ -59,7 +68,7 @@ def choose_task(target: pd.Series) -> tuple[str, str]:
         return "classification", f"holds only the codes {low} to {low + n - 1}"
     return "regression", f"holds {n:,} different numbers"
 
-# %% ../../nbs/317_fit_table.ipynb #82446393
+# %% ../../nbs/317_fit_table.ipynb #2c7bd2d3
 def _classes(target: pd.Series, written: pd.Series) -> pd.Series:
     codes, distinct = pd.factorize(target)
     if len(distinct) > MAX_CLASSES or len(distinct) > max(10, len(target) / 2):
@@ -70,6 +79,39 @@ def _classes(target: pd.Series, written: pd.Series) -> pd.Series:
         )
     spelt = np.array([label(written.iloc[row]) for row in np.unique(codes, return_index=True)[1]], object)
     return pd.Series(spelt[codes], target.index, object, target.name)
+
+
+def _refuse_totals(y: pd.Series) -> None:
+    """Whatever its label says, a row near the end whose target is the sum of those above it is a total."""
+    for at in range(max(5, len(y) - 3), len(y)):
+        above, value = y.iloc[:at], y.iloc[at]
+        if abs(value) > 2 * above.abs().max() and np.isclose(value, above.sum(), rtol=1e-3, atol=0):
+            rows = f"{y.index[at]}-{y.index[-1]}" if at < len(y) - 1 else y.index[at]
+            raise DataError(
+                f"row {y.index[at]} holds the sum of {y.name!r} over the rows above: give --skip-rows {rows}"
+            )
+
+
+def _doubts(table: Table, X: pd.DataFrame, y: pd.Series, task: str) -> list[str]:
+    """Remarks on what was read as written, but may not have been meant."""
+    notes = []
+    for name, column in [*X.items(), *[(y.name, y)] * (task == "classification")]:
+        if name == y.name or kind_of(column) == "category":
+            spellings = pd.Series(column.dropna().unique()).astype(str)
+            if len(alike := spellings[spellings.map(fold).duplicated(keep=False)]):
+                notes.append(
+                    f"Kept {listing(alike, 4)} apart in {name!r}. If they are the same, correct the file."
+                )
+        elif (
+            kind_of(column) == "number"
+            and table.cells[name][:1000].astype(str).str.fullmatch(r"\s*0\d{2,}\s*").any()
+        ):
+            notes.append(
+                f"Read {name!r} as numbers, despite leading zeros. If they are codes, give --text {name!r}."
+            )
+    if task == "classification" and len(lone := y.drop_duplicates(keep=False)):
+        notes.append(f"Only one row has the class {listing(lone, 4)}: check its spelling.")
+    return notes
 
 
 def split_table(
@@ -108,9 +150,12 @@ def split_table(
     if not X.shape[1]:
         raise DataError(" ".join([f"no column is left to predict {name!r} from.", *notes[-8:]]))
     task = task or guess
-    return X, numbers if task == "regression" else _classes(y, table.cells[name][known]), task, notes
+    if task == "regression":
+        _refuse_totals(numbers)
+    y = numbers if task == "regression" else _classes(y, table.cells[name][known])
+    return X, y, task, notes + _doubts(table, X, y, task)
 
-# %% ../../nbs/317_fit_table.ipynb #2eb508c9
+# %% ../../nbs/317_fit_table.ipynb #39c4dd67
 def held_out_rows(y: pd.Series, task: str, seed: int) -> np.ndarray:
     """A mask of the rows to score on."""
     strata = pd.Series(pd.factorize(y)[0] if task == "classification" else np.zeros(len(y), int))
@@ -142,10 +187,14 @@ def score(model: Any, X: pd.DataFrame, y: pd.Series, held: np.ndarray) -> dict[s
     return scores
 
 
+def _plain(value: float) -> str:
+    return f"{value:,.0f}" if 1e3 <= value < 1e12 else f"{value:.4g}"
+
+
 def _verdict(s: Mapping[str, float]) -> str:
     rows = f"On {counted(int(s['rows']), 'held-out row')}"
     if "rmse" in s:
-        text = f"{rows}: RMSE {s['rmse']:.4g}, against {s['linear_rmse']:.4g} for a linear model. "
+        text = f"{rows}: RMSE {_plain(s['rmse'])}, against {_plain(s['linear_rmse'])} for a linear model. "
         text += f"The 90% intervals held {s['coverage90']:.0%} of them."
     else:
         text = f"{rows}: accuracy {s['accuracy']:.1%} and log loss {s['log_loss']:.3g}, "
@@ -154,7 +203,7 @@ def _verdict(s: Mapping[str, float]) -> str:
     text += " The linear model did as well or better." * (s[f"linear_{loss}"] <= s[loss])
     return text + " So few rows give only a rough guide." * (s["rows"] < 30)
 
-# %% ../../nbs/317_fit_table.ipynb #42165e61
+# %% ../../nbs/317_fit_table.ipynb #ead751c5
 def fit_table(
     data: Path,
     target: str,
@@ -214,6 +263,8 @@ def _check_request(
         raise UserError(f"--out is the model file, not a table: name it {out.with_suffix('.safetensors')}")
     if report:
         check_output(report, data, out)
+        if report.suffix.lower() not in (".html", ".htm"):
+            raise UserError(f"--report is a web page: name it {report.with_suffix('.html')}")
     if task not in (None, "regression", "classification"):
         raise UserError(f"--task must be regression or classification, got {task!r}")
     if not 0 <= settings["random_state"] < 2**32:

@@ -89,7 +89,7 @@ def _restore(record: dict[str, Any], tensors: dict[str, Tensor]) -> Predictor:
         )
     return predictor
 
-# %% ../../nbs/309_model_files.ipynb #7ed69a25
+# %% ../../nbs/309_model_files.ipynb #873e5fa1
 FORMAT, VERSION = "add-nbs", 1
 
 
@@ -133,9 +133,11 @@ def read_model(path: str | Path) -> tuple[Predictor, dict[str, Any]]:
                 )
             tensors = {name: file.get_tensor(name) for name in list(file.keys())}
     except SafetensorError as error:
-        raise DataError(
-            f"{path} is not an add-nbs model, or is cut short or damaged ({error}). {damaged}"
-        ) from error
+        if Path(path).suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
+            raise DataError(
+                f"{path} is a table, not a model. Name the model first, then the data."
+            ) from error
+        raise DataError(f"{path} is not an add-nbs model, or is cut short or damaged. {damaged}") from error
     if version != str(VERSION) or metadata.get("sha256") != _checksum(metadata.get("record", ""), tensors):
         raise DataError(f"{path} is damaged: its checksum does not match. {damaged}")
     record = json.loads(metadata["record"])

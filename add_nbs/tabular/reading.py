@@ -88,7 +88,7 @@ def _categories(column: pd.Series, missing: Sequence[str]) -> pd.Categorical:
     words = {word.strip().lower() for word in missing}
     return pd.Categorical.from_codes(codes, texts).remove_categories([t for t in texts if t.lower() in words])
 
-# %% ../../nbs/316_reading.ipynb #8ea66eef
+# %% ../../nbs/316_reading.ipynb #1be2f967
 _CURES = {
     "number": "--decimal point or --decimal comma",
     "date": "--date-order dmy (day first) or --date-order mdy",
@@ -171,7 +171,11 @@ class Interpreter:
             other_way = any(np.isfinite(other[bad[0]]) for other in draft.readings.values())
             raise DataError(
                 f"column {name!r}, row {row}: {cell} is not {_EXPECTED[draft.kind]}"
-                + (f" in the notation of the rest ({choice})" if other_way else "")
+                + (
+                    f" in the notation {'that you gave' if given else 'of the rest'} ({choice})"
+                    if other_way
+                    else ""
+                )
                 + (f" (the first of {bad.size:,} such cells)" if bad.size > 1 else "")
                 + f". Correct it, or give --missing {cell} if it means no value, or --skip-rows {row} to leave the row out."
                 + (f" If the column holds categories, give --text {name!r}." if not self.for_model else "")
@@ -214,8 +218,10 @@ class Interpreter:
             frame[numbers.columns] = numbers.mask(numbers.isin(codes))
         return frame
 
-# %% ../../nbs/316_reading.ipynb #a0318f0a
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe:?|gesamt:?|totale?:?", re.IGNORECASE)
+# %% ../../nbs/316_reading.ipynb #beec3ea0
+_TOTAL = re.compile(
+    r"(grand |sub)?totals?:?|sum:?|summe:?|gesamt(ergebnis|summe)?:?|totale?:?", re.IGNORECASE
+)
 
 
 def _ends_in_total(cells: pd.DataFrame) -> bool:

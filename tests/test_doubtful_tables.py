@@ -1,0 +1,37 @@
+"""Tables that can be read as written, but probably were not meant so."""
+
+import pytest
+
+from add_nbs import load
+from add_nbs.errors import DataError, UserError
+from add_nbs.tabular.fit_table import fit_table, split_table
+from add_nbs.tabular.reading import read_table
+
+
+def split(tmp_path, lines):
+    (tmp_path / "t.csv").write_text("\n".join(lines))
+    return split_table(read_table(tmp_path / "t.csv"), "y", None)
+
+
+@pytest.mark.parametrize("footer, rows", [([], "22"), (["Average,1,19.5"], "22-23")])
+def test_a_row_of_totals_is_refused_whatever_its_label(tmp_path, footer, rows):
+    lines = ["name,x,y", *(f"n{i},{i % 3},{10 + i}" for i in range(20))]
+    assert len(split(tmp_path, [*lines, "large,1,500"])[1]) == 21
+    with pytest.raises(DataError, match=f"--skip-rows {rows}$"):
+        split(tmp_path, [*lines, "All shops,1,390", *footer])
+
+
+def test_spellings_and_codes_are_remarked_on(tmp_path):
+    lines = ["code,plan,y", *["04109,Basic,cat", "50667,Plus,dog"] * 10]
+    assert not any("apart" in note or "one row" in note for note in split(tmp_path, lines)[3])
+    notes = " ".join(split(tmp_path, [*lines, "80331,basic,Cat"])[3])
+    for remark in ("--text 'code'", "apart in 'plan'", "apart in 'y'", "Only one row has the class 'Cat'"):
+        assert remark in notes
+
+
+def test_a_table_is_taken_for_neither_a_report_nor_a_model(tmp_path):
+    (keep := tmp_path / "keep.csv").write_text("x,y\n1,2\n")
+    with pytest.raises(UserError, match="keep.html"):
+        fit_table(tmp_path / "t.csv", "y", tmp_path / "m.safetensors", report=keep)
+    with pytest.raises(DataError, match="model first"):
+        load(keep)
