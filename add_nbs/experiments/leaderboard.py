@@ -36,7 +36,7 @@ def means(results: Results, column: str) -> pd.DataFrame:
     """The mean of a column over the splits: one row for each data set, one column for each method."""
     return results.rows.pivot_table(column, "dataset", "method").reindex(results.levels("dataset"))
 
-# %% ../../nbs/323_leaderboard.ipynb #36672f98
+# %% ../../nbs/323_leaderboard.ipynb #114ea168
 METHODS = {  # name, colour, marker
     "bnn": ("BNNRegressor", BLUE, "D"),
     "ngboost": ("NGBoost", ORANGE, "o"),
@@ -64,7 +64,7 @@ def draw(results: Results) -> Figure:
         "function", functions=(lambda r: np.arcsinh((r - 1) / 0.1), lambda s: 1 + 0.1 * np.sinh(s))
     )
     axes[1].set_xscale("asinh", linear_width=0.1)
-    ticks = [1, 1.1, 1.2, 1.5, 2, 3, 5, 10, 30, 100], [0, 0.1, 0.2, 0.5, 1, 2, 5, 10]
+    ticks = [1, 1.2, 1.5, 2, 3, 5, 10, 30, 100], [0, 0.1, 0.2, 0.5, 1, 2, 5, 10]
     for ax, marks, most in zip(axes, ticks, widest, strict=False):
         ax.set_xticks(marks, [f"{mark:g}" for mark in marks])
         ax.set_xlim(marks[0] - 0.03, 1.25 * most)
