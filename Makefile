@@ -3,13 +3,22 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: run test setup lint sync export
+.PHONY: run test test-gpu lab setup lint sync export
 
 run: setup  # every table and figure, in small
 	$(BIN)/add-nbs reproduce --profile quick
 
 test: lint sync  # pytest runs every notebook too
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-gpu: setup  # fails without a CUDA device
+	ADD_NBS_REQUIRE_GPU=1 $(BIN)/pytest -m gpu
+	$(BIN)/add-nbs bench
+	$(BIN)/add-nbs reproduce --profile quick --device cuda
+
+lab: setup  # the notebooks, in JupyterLab
+	test -x $(BIN)/jupyter-lab || $(BIN)/python -m pip install --quiet -c constraints.txt -e '.[lab]'
+	$(BIN)/jupyter-lab --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/nbs $(LAB_FLAGS)
 
 lint: setup
 	$(BIN)/ruff check .

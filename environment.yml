@@ -1,5 +1,7 @@
 # conda env create -f environment.yml && conda activate add-nbs && pip install --no-deps -e .
-# For a GPU, replace pytorch-cpu with pytorch-gpu.
+#
+# For CUDA, replace pytorch-cpu with pytorch-gpu. Conda picks the build that suits the driver; to create the
+# environment on a computer without one (a cluster's login node), set CONDA_OVERRIDE_CUDA to the driver's CUDA version.
 name: add-nbs
 channels:
   - conda-forge
@@ -24,9 +26,14 @@ dependencies:
   - seaborn-base>=0.13
   - threadpoolctl>=3.5
   - tqdm>=4.66
+  # for `add-nbs reproduce --scheduler`
+  - distributed
+  # a peer of `add-nbs bench`; add numpyro and pyro-ppl for two more
+  - jax
   # for the notebooks and the tests
   - hypothesis
   - ipykernel
+  - jupyterlab
   - mypy
   - pytest
   - pytest-xdist
