@@ -41,21 +41,24 @@ from add_nbs.training.simd.lanes import (
 )
 from ..simd.maths import draw_normals, exp, log
 
-# %% ../../../nbs/404_fused_resnet.ipynb #0921fe61
+# %% ../../../nbs/404_fused_resnet.ipynb #5cc07665
 @part
 def _row_moments(layer: Record) -> float:
     """Fill `var` and `moments`. Returns the sum of the log-variances, for the KL term."""
-    logvars = splat(0)
-    for i in range(0, layer.stride, LANES):
-        mask, moments = load(layer.mask, i), splat(0)
-        for k in range(i, layer.n_out * layer.stride, layer.stride):
-            mu, logvar = load(layer.mu, k), load(layer.logvar, k)
-            var = mask * exp(logvar)
-            store(layer.var, k, var)
-            moments += mu * mu + var
-            logvars += logvar
-        store(layer.moments, i, moments / layer.base_variance)
-    return total(logvars)
+    mus, logvars, variances, masks, moments = layer.mu, layer.logvar, layer.var, layer.mask, layer.moments
+    stride, sum_of_logs = layer.stride, splat(0)
+    clear(moments, stride)
+    for j in range(layer.n_out):
+        for i in range(0, stride, LANES):
+            k = j * stride + i
+            mu, logvar = load(mus, k), load(logvars, k)
+            var = load(masks, i) * exp(logvar)
+            store(variances, k, var)
+            store(moments, i, load(moments, i) + (mu * mu + var))
+            sum_of_logs += logvar
+    for i in range(0, stride, LANES):
+        store(moments, i, load(moments, i) / layer.base_variance)
+    return total(sum_of_logs)
 
 # %% ../../../nbs/404_fused_resnet.ipynb #433174b5
 @part
@@ -124,7 +127,7 @@ def _forward(layer: Record, batch: int, seed: int, draw: int) -> None:
             store(layer.gate, k, gate)
             store(layer.slope, k, 0.5 * eps / s)
 
-# %% ../../../nbs/404_fused_resnet.ipynb #bf0af0a4
+# %% ../../../nbs/404_fused_resnet.ipynb #6b775b62
 @part
 def _backward(layer: Record, batch: int) -> None:
     for j in range(layer.n_out):
@@ -136,10 +139,12 @@ def _backward(layer: Record, batch: int) -> None:
             store(layer.s2, k, d_m * load(layer.slope, k))
             d_bias += d_m
         put(layer.d_bias, j, total(d_bias))
-    transpose(layer.scratch, layer.a, layer.stride, batch)
-    product(layer.d_mu, layer.m, batch, 1, layer.scratch, layer.n_out, batch, layer.stride)
-    transpose(layer.scratch, layer.a2, layer.stride, batch)
-    product(layer.d_logvar, layer.s2, batch, 1, layer.scratch, layer.n_out, batch, layer.stride)
+    scratch = layer.scratch
+    transpose(scratch, layer.a, layer.stride, batch)
+    product(layer.d_mu, layer.m, batch, 1, scratch, layer.n_out, batch, layer.stride)
+    for k in range(0, layer.stride * batch, LANES):
+        store(scratch, k, load(scratch, k) * load(scratch, k))
+    product(layer.d_logvar, layer.s2, batch, 1, scratch, layer.n_out, batch, layer.stride)
 
 
 @part
@@ -153,14 +158,16 @@ def _pass_down(layer: Record, batch: int) -> None:
             d_a = load(layer.scratch, k) + 2 * load(layer.a, k) * load(layer.a2, k)
             store(layer.d_source, out, load(layer.d_source, out) + d_a)
 
-# %% ../../../nbs/404_fused_resnet.ipynb #7beed80c
+# %% ../../../nbs/404_fused_resnet.ipynb #e83af423
 @part
 def _add_kl_gradient(layer: Record, c: float) -> None:
-    for i in range(0, layer.stride, LANES):
-        pull, push = c * load(layer.precision, i), 0.5 * c * load(layer.mask, i)
-        for k in range(i, layer.n_out * layer.stride, layer.stride):
-            store(layer.d_mu, k, load(layer.d_mu, k) + pull * load(layer.mu, k))
-            store(layer.d_logvar, k, load(layer.var, k) * (load(layer.d_logvar, k) + 0.5 * pull) - push)
+    mus, variances, d_mu, d_logvar = layer.mu, layer.var, layer.d_mu, layer.d_logvar
+    stride, precision, masks = layer.stride, layer.precision, layer.mask
+    for j in range(layer.n_out):
+        for i in range(0, stride, LANES):
+            k, pull, push = j * stride + i, c * load(precision, i), 0.5 * c * load(masks, i)
+            store(d_mu, k, load(d_mu, k) + pull * load(mus, k))
+            store(d_logvar, k, load(variances, k) * (load(d_logvar, k) + 0.5 * pull) - push)
 
 # %% ../../../nbs/404_fused_resnet.ipynb #87c6b981
 @kernel

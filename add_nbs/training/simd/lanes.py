@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LANES', 'Vector', 'Address', 'Record', 'FLOATS', 'BITS', 'FLUSH_TINY', 'kernel', 'part', 'inlined', 'Lanes',
-           'shuffle', 'pointer', 'load', 'load_wide', 'get', 'get_index', 'store', 'put', 'padded', 'aligned',
+           'shuffle', 'pointer', 'load', 'load_wide', 'get', 'get_index', 'store', 'put', 'buffer', 'padded', 'aligned',
            'Records', 'fill', 'where', 'sqrt', 'total', 'as_bits', 'from_bits', 'to_float', 'lane_numbers', 'splat',
            'at_least', 'swap_float_mode']
 
@@ -131,7 +131,7 @@ for _name, _floats, _bits in [
 _define(operator.gt, lambda builder, a, b, _: builder.fcmp_ordered(">", a, b), truth=True)
 _define(operator.lt, lambda builder, a, b, _: builder.fcmp_ordered("<", a, b), truth=True)
 
-# %% ../../../nbs/401_lanes.ipynb #2cec3acc
+# %% ../../../nbs/401_lanes.ipynb #544dab00
 def pointer(builder: Any, address: Any, index: Any, pointee: Any) -> Any:
     """LLVM code for a pointer to element `index` of an array of 4-byte numbers."""
     start = builder.inttoptr(address, ir.FloatType().as_pointer())
@@ -188,6 +188,18 @@ def store(_: Any, address: Any, index: Any, value: Any) -> Any:
 def put(_: Any, address: Any, index: Any, value: Any) -> Any:
     """Write one float."""
     return _write(types.float32)
+
+
+@intrinsic(prefer_literal=True)
+def buffer(_: Any, n: Any) -> Any:
+    """The address of a constant number of floats, which last until the calling function returns."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        slot = cgutils.alloca_once(builder, ir.FloatType(), size=n.literal_value)
+        slot.align = 64
+        return builder.ptrtoint(slot, ir.IntType(64))
+
+    return (types.int64(n), emit) if isinstance(n, types.IntegerLiteral) else None
 
 # %% ../../../nbs/401_lanes.ipynb #605cb8d9
 def padded(n: int) -> int:

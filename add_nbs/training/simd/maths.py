@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['exp', 'log', 'stream_key', 'uniforms', 'draw_normals', 'normals']
 
-# %% ../../../nbs/402_lane_maths.ipynb #405ebc79
+# %% ../../../nbs/402_lane_maths.ipynb #4ad8a195
 import math
 
 import numpy as np
@@ -21,6 +21,7 @@ from add_nbs.training.simd.lanes import (
     inlined,
     kernel,
     lane_numbers,
+    load,
     part,
     sqrt,
     store,
@@ -82,26 +83,35 @@ def uniforms(key: np.uint64, first: int) -> Vector:
     bits = _mix32(_mix32((lane_numbers() + first) ^ key) + (key >> np.uint64(32)))
     return (to_float(bits >> 1) + 0.5) * 2.0**-31
 
-# %% ../../../nbs/402_lane_maths.ipynb #fc04c2c1
+# %% ../../../nbs/402_lane_maths.ipynb #f9848498
 @inlined
-def _normal_pair(u: Vector, v: Vector) -> tuple[Vector, Vector]:
+def _radius(u: Vector) -> Vector:
+    return sqrt(-2 * log(u))
+
+
+@inlined
+def _on_circle(radius: Vector, v: Vector) -> tuple[Vector, Vector]:
     t = (v - 0.5) * math.pi
     q = t * t
     sin = t * (1 - q * (1 / 6 - q * (1 / 120 - q * (1 / 5040 - q * (1 / 362880 - q * (1 / 39916800))))))
     cos = 1 - q * (1 / 2 - q * (1 / 24 - q * (1 / 720 - q * (1 / 40320 - q * (1 / 3628800)))))
-    radius = sqrt(-2 * log(u))
     return radius * (1 - 2 * sin * sin), radius * (2 * sin * cos)
 
-
+# %% ../../../nbs/402_lane_maths.ipynb #271e00d2
 @part
 def draw_normals(out: Address, n: int, seed: int, draw: int) -> None:
     """Fill `out` with `n` standard normal numbers, where `n` is a multiple of 16."""
-    key = stream_key(seed, draw)
-    for i in range(0, n, 2 * LANES):
-        first, second = _normal_pair(uniforms(key, i), uniforms(key, i + LANES))
+    key, paired = stream_key(seed, draw), n - n % (2 * LANES)
+    for i in range(0, paired, LANES):
+        store(out, i, uniforms(key, i))
+    for i in range(0, paired, 2 * LANES):
+        store(out, i, _radius(load(out, i)))
+    for i in range(0, paired, 2 * LANES):
+        first, second = _on_circle(load(out, i), load(out, i + LANES))
         store(out, i, first)
-        if i + LANES < n:
-            store(out, i + LANES, second)
+        store(out, i + LANES, second)
+    if paired < n:
+        store(out, paired, _on_circle(_radius(uniforms(key, paired)), uniforms(key, n))[0])
 
 # %% ../../../nbs/402_lane_maths.ipynb #a901ce8a
 @kernel
