@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: run test test-gpu lab setup lint sync export
+.PHONY: run test test-gpu lab docs wheel-check setup lint sync export
 
 run: setup  # every table and figure, in small
 	$(BIN)/add-nbs reproduce --profile quick
@@ -19,6 +19,12 @@ test-gpu: setup  # fails without a CUDA device
 lab: setup  # the notebooks, in JupyterLab
 	test -x $(BIN)/jupyter-lab || $(BIN)/python -m pip install --quiet -c constraints.txt -e '.[lab]'
 	$(BIN)/jupyter-lab --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/nbs $(LAB_FLAGS)
+
+docs: setup  # the site, into _docs/
+	$(BIN)/python docs/site/make_site.py
+
+wheel-check: setup  # build the wheel, and use it outside the checkout
+	$(BIN)/python tests/check_wheel.py
 
 lint: setup
 	$(BIN)/ruff check .
@@ -37,5 +43,5 @@ setup: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) -c constraints.txt -e '.[dev]'
 	touch $@

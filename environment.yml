@@ -38,6 +38,7 @@ dependencies:
   - pytest
   - pytest-xdist
   - ruff
+  - setuptools>=77
   - sympy
   - pip:
       - nbdev>=3.3

@@ -1,5 +1,6 @@
 """Every notebook runs from top to bottom, alone, in a new process."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,7 +8,29 @@ from pathlib import Path
 
 import pytest
 
-NOTEBOOKS = sorted((Path(__file__).parents[1] / "nbs").glob("*.ipynb"))
+TOP = Path(__file__).parents[1]
+NOTEBOOKS = sorted(TOP.glob("nbs/*.ipynb"))
+
+
+@pytest.fixture(scope="session")
+def run_notebook(shared_cache, tmp_path_factory):
+    """A function that runs a notebook, and returns whether it passed and what it said."""
+    environment = os.environ | {
+        "ADD_NBS_CACHE": str(shared_cache),
+        "ADD_NBS_OFFLINE": "1",
+        "ADD_NBS_PROFILE": "quick",
+        "OMP_NUM_THREADS": "1",
+    }
+    command, pipe = [sys.executable, TOP / "tests" / "notebook_server.py"], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment, cwd=TOP) as server:
+
+        def run(notebook):
+            log = tmp_path_factory.mktemp("notebook") / "log"
+            print(json.dumps([str(notebook), str(log)]), file=server.stdin, flush=True)
+            status, said = int(server.stdout.readline()), log.read_text("utf-8", "replace")
+            return status == 0 and "Success." in said, f"exit status {status}\n{said}"
+
+        yield run
 
 
 def test_the_notebooks_are_found():
@@ -15,12 +38,18 @@ def test_the_notebooks_are_found():
 
 
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
-def test_notebook(notebook, shared_cache):
-    environment = os.environ | {
-        "ADD_NBS_CACHE": str(shared_cache),
-        "ADD_NBS_PROFILE": "quick",
-        "OMP_NUM_THREADS": "1",
-    }
-    command = [Path(sys.executable).with_name("nbdev-test"), notebook]
-    run = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
-    assert run.returncode == 0 and "Success." in run.stdout, run.stdout + run.stderr
+def test_notebook(notebook, run_notebook):
+    passed, said = run_notebook(notebook)
+    assert passed, said
+
+
+def test_a_notebook_inherits_nothing_and_a_bad_cell_fails_it(run_notebook, tmp_path):
+    def run(source):
+        cell = {"cell_type": "code", "source": source, "metadata": {}, "outputs": [], "execution_count": None}
+        notebook = {"cells": [cell], "metadata": {}, "nbformat": 4, "nbformat_minor": 4}
+        (tmp_path / "trial.ipynb").write_text(json.dumps(notebook))
+        return run_notebook(tmp_path / "trial.ipynb")
+
+    assert run("import add_nbs, math; math.left_behind = 1")[0]
+    passed, said = run("import math, sys; assert 'add_nbs' not in sys.modules; math.left_behind")
+    assert not passed and "no attribute 'left_behind'" in said
