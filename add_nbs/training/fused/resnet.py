@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FusedResNet']
 
-# %% ../../../nbs/404_fused_resnet.ipynb #59d04d12
+# %% ../../../nbs/404_fused_resnet.ipynb #798dc124
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from ...priors.hyperpriors import HalfCauchy, InverseGamma, LogUniform
 from ...priors.scales import FACTOR_FLOOR, VARIANCE_FLOOR
 from .fit import FusedFit, likelihood_gradient, load_batch
 from ..schedules import TrainingSet
-from ..simd.arrays import adam, clear, product, transpose
+from ..simd.arrays import adam, clear, picked_product, product, transpose
 from add_nbs.training.simd.lanes import (
     FLUSH_TINY,
     LANES,
@@ -32,6 +32,7 @@ from add_nbs.training.simd.lanes import (
     padded,
     part,
     put,
+    put_index,
     splat,
     sqrt,
     store,
@@ -103,73 +104,108 @@ def _update_prior(layer: Record) -> float:
         )
     return 0.5 * (total(terms) - logvars)
 
-# %% ../../../nbs/404_fused_resnet.ipynb #c942ce5f
+# %% ../../../nbs/404_fused_resnet.ipynb #509f1959
+@part
+def _gather_inputs(layer: Record, batch: int) -> int:
+    """Fill `a`. List the active inputs, pack them into `scratch` and `a2`, and return their number."""
+    source, inputs, packed, squares, n = layer.source, layer.a, layer.scratch, layer.a2, 0
+    for i in range(layer.n_in):
+        unit, offset, size = get_index(layer.reads, i), get(layer.offset, i), splat(0)
+        for b in range(0, batch, LANES):
+            a = load(source, unit * batch + b) + offset
+            store(inputs, i * batch + b, a)
+            store(packed, n * batch + b, a)
+            store(squares, n * batch + b, a * a)
+            size += a * a
+        put_index(layer.active, n, i)
+        n += total(size) != 0
+    return n
+
+# %% ../../../nbs/404_fused_resnet.ipynb #32f72361
 @part
 def _forward(layer: Record, batch: int, seed: int, draw: int) -> None:
-    for i in range(layer.n_in):
-        unit, offset = get_index(layer.reads, i), get(layer.offset, i)
-        for b in range(0, batch, LANES):
-            a = load(layer.source, unit * batch + b) + offset
-            store(layer.a, i * batch + b, a)
-            store(layer.a2, i * batch + b, a * a)
-    product(layer.m, layer.mu, layer.stride, 1, layer.a, layer.n_out, layer.n_in, batch)
-    product(layer.s2, layer.var, layer.stride, 1, layer.a2, layer.n_out, layer.n_in, batch)
-    draw_normals(layer.slope, layer.n_out * batch, seed, draw)
+    active, n_open = _gather_inputs(layer, batch), 0
+    means, spreads, noise, gates, target = layer.m, layer.s2, layer.eps, layer.gate, layer.target
+    picked_product(
+        means, (layer.mu, layer.stride, 1), layer.active, layer.scratch, layer.n_out, active, batch
+    )
+    picked_product(spreads, (layer.var, layer.stride, 1), layer.active, layer.a2, layer.n_out, active, batch)
+    draw_normals(noise, layer.n_out * batch, seed, draw)
     threshold = 0.0 if layer.hidden else -np.inf
     for j in range(layer.n_out):
-        unit, bias = get_index(layer.writes, j), get(layer.bias, j)
+        unit, bias, opened = get_index(layer.writes, j), get(layer.bias, j), splat(0)
         for b in range(0, batch, LANES):
             k, out = j * batch + b, unit * batch + b
-            s, eps = sqrt(load(layer.s2, k) + TINY_VARIANCE), load(layer.slope, k)
-            z = load(layer.m, k) + bias + s * eps
+            s = sqrt(load(spreads, k) + TINY_VARIANCE)
+            z = load(means, k) + bias + s * load(noise, k)
             gate = where(z > threshold, 1, 0)
-            store(layer.target, out, load(layer.target, out) + gate * z)
-            store(layer.gate, k, gate)
-            store(layer.slope, k, 0.5 * eps / s)
+            store(target, out, load(target, out) + gate * z)
+            store(gates, k, gate)
+            store(spreads, k, s)
+            opened += gate
+        put_index(layer.open, n_open, j)
+        n_open += total(opened) > 0
+    layer.n_open = n_open
 
-# %% ../../../nbs/404_fused_resnet.ipynb #6b775b62
+# %% ../../../nbs/404_fused_resnet.ipynb #d6209b84
 @part
 def _backward(layer: Record, batch: int) -> None:
-    for j in range(layer.n_out):
+    """The derivatives for m and s^2, packed: row p belongs to the p-th open unit."""
+    d_means, spreads, noise, gates, d_target = layer.m, layer.s2, layer.eps, layer.gate, layer.d_target
+    clear(layer.d_bias, layer.n_out)
+    for p in range(layer.n_open):
+        j = get_index(layer.open, p)
         unit, d_bias = get_index(layer.writes, j), splat(0)
         for b in range(0, batch, LANES):
             k = j * batch + b
-            d_m = load(layer.gate, k) * load(layer.d_target, unit * batch + b)
-            store(layer.m, k, d_m)
-            store(layer.s2, k, d_m * load(layer.slope, k))
+            d_m = load(gates, k) * load(d_target, unit * batch + b)
+            store(d_means, p * batch + b, d_m)
+            store(spreads, p * batch + b, d_m * (0.5 * load(noise, k) / load(spreads, k)))
             d_bias += d_m
         put(layer.d_bias, j, total(d_bias))
+
+
+@part
+def _weight_gradients(layer: Record, batch: int) -> None:
+    """The derivatives for mu and sigma^2, packed in the same way."""
     scratch = layer.scratch
     transpose(scratch, layer.a, layer.stride, batch)
-    product(layer.d_mu, layer.m, batch, 1, scratch, layer.n_out, batch, layer.stride)
+    product(layer.d_mu, layer.m, batch, 1, scratch, layer.n_open, batch, layer.stride)
     for k in range(0, layer.stride * batch, LANES):
         store(scratch, k, load(scratch, k) * load(scratch, k))
-    product(layer.d_logvar, layer.s2, batch, 1, scratch, layer.n_out, batch, layer.stride)
+    product(layer.d_logvar, layer.s2, batch, 1, scratch, layer.n_open, batch, layer.stride)
 
 
 @part
 def _pass_down(layer: Record, batch: int) -> None:
-    product(layer.scratch, layer.mu, 1, layer.stride, layer.m, layer.n_in, layer.n_out, batch)
-    product(layer.a2, layer.var, 1, layer.stride, layer.s2, layer.n_in, layer.n_out, batch)
+    inputs, by_mean, by_spread, d_source = layer.a, layer.scratch, layer.a2, layer.d_source
+    picked_product(by_mean, (layer.mu, 1, layer.stride), layer.open, layer.m, layer.n_in, layer.n_open, batch)
+    picked_product(
+        by_spread, (layer.var, 1, layer.stride), layer.open, layer.s2, layer.n_in, layer.n_open, batch
+    )
     for i in range(layer.n_in):
         unit = get_index(layer.reads, i)
         for b in range(0, batch, LANES):
             k, out = i * batch + b, unit * batch + b
-            d_a = load(layer.scratch, k) + 2 * load(layer.a, k) * load(layer.a2, k)
-            store(layer.d_source, out, load(layer.d_source, out) + d_a)
+            d_a = load(by_mean, k) + 2 * load(inputs, k) * load(by_spread, k)
+            store(d_source, out, load(d_source, out) + d_a)
 
-# %% ../../../nbs/404_fused_resnet.ipynb #e83af423
+# %% ../../../nbs/404_fused_resnet.ipynb #11d7ad3b
 @part
 def _add_kl_gradient(layer: Record, c: float) -> None:
     mus, variances, d_mu, d_logvar = layer.mu, layer.var, layer.d_mu, layer.d_logvar
     stride, precision, masks = layer.stride, layer.precision, layer.mask
-    for j in range(layer.n_out):
+    p = layer.n_open - 1
+    for j in range(layer.n_out - 1, -1, -1):
+        for_mu = for_var = layer.zeros
+        if p >= 0 and get_index(layer.open, p) == j:
+            for_mu, for_var, p = d_mu + 4 * p * stride, d_logvar + 4 * p * stride, p - 1
         for i in range(0, stride, LANES):
             k, pull, push = j * stride + i, c * load(precision, i), 0.5 * c * load(masks, i)
-            store(d_mu, k, load(d_mu, k) + pull * load(mus, k))
-            store(d_logvar, k, load(variances, k) * (load(d_logvar, k) + 0.5 * pull) - push)
+            store(d_mu, k, load(for_mu, i) + pull * load(mus, k))
+            store(d_logvar, k, load(variances, k) * (load(for_var, i) + 0.5 * pull) - push)
 
-# %% ../../../nbs/404_fused_resnet.ipynb #87c6b981
+# %% ../../../nbs/404_fused_resnet.ipynb #65ea00b2
 @kernel
 def _run(fits: Any, layers: Any, first: int, rows: Any, rates: Any, kl_weights: Any, losses: Any) -> None:
     fit, n_layers, mode = fits[0], len(layers), swap_float_mode(FLUSH_TINY)
@@ -185,11 +221,12 @@ def _run(fits: Any, layers: Any, first: int, rows: Any, rates: Any, kl_weights: 
             _backward(layers[i], fit.batch)
             if i > 0:
                 _pass_down(layers[i], fit.batch)
+            _weight_gradients(layers[i], fit.batch)
             _add_kl_gradient(layers[i], c)
         adam(fit, rates[t], step + 1)
     swap_float_mode(mode)
 
-# %% ../../../nbs/404_fused_resnet.ipynb #e999ede0
+# %% ../../../nbs/404_fused_resnet.ipynb #16b3a90d
 class FusedResNet(FusedFit):
     """One residual network in the kernel's layout."""
 
@@ -223,8 +260,10 @@ class FusedResNet(FusedFit):
             **self.mirrored(layer, "lam", "tau", "offset"),
             **{name: getattr(layer, name).numpy(force=True).astype(np.int32) for name in ("reads", "writes")},
             **{name: aligned(stride, self.batch) for name in ("a", "a2", "scratch")},
-            **{name: aligned(n_out, self.batch) for name in ("m", "s2", "gate", "slope")},
-            **dict(var=aligned(n_out, stride), moments=aligned(stride), precision=aligned(stride)),
+            **{name: aligned(n_out, self.batch) for name in ("m", "s2", "gate", "eps")},
+            **dict(active=np.zeros(n_in, np.int32), open=np.zeros(n_out, np.int32), n_open=0),
+            **{name: aligned(stride) for name in ("moments", "precision", "zeros")},
+            "var": aligned(n_out, stride),
             "mask": (np.arange(stride) < n_in).astype(np.float32),
             "learns_lam": layer.prior in ("ard", "ard-add"),
             "learns_tau": layer.prior in ("add", "ard-add"),

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['LANES', 'Vector', 'Address', 'Record', 'FLOATS', 'BITS', 'FLUSH_TINY', 'kernel', 'part', 'inlined', 'Lanes',
-           'shuffle', 'pointer', 'load', 'load_wide', 'get', 'get_index', 'store', 'put', 'buffer', 'padded', 'aligned',
-           'Records', 'fill', 'where', 'sqrt', 'total', 'as_bits', 'from_bits', 'to_float', 'lane_numbers', 'splat',
-           'at_least', 'swap_float_mode']
+           'shuffle', 'pointer', 'load', 'load_wide', 'get', 'get_index', 'store', 'put', 'put_index', 'buffer',
+           'padded', 'aligned', 'Records', 'fill', 'where', 'sqrt', 'total', 'as_bits', 'from_bits', 'to_float',
+           'lane_numbers', 'splat', 'at_least', 'swap_float_mode']
 
 # %% ../../../nbs/401_lanes.ipynb #b1677717
 import operator
@@ -131,7 +131,7 @@ for _name, _floats, _bits in [
 _define(operator.gt, lambda builder, a, b, _: builder.fcmp_ordered(">", a, b), truth=True)
 _define(operator.lt, lambda builder, a, b, _: builder.fcmp_ordered("<", a, b), truth=True)
 
-# %% ../../../nbs/401_lanes.ipynb #544dab00
+# %% ../../../nbs/401_lanes.ipynb #c676c18a
 def pointer(builder: Any, address: Any, index: Any, pointee: Any) -> Any:
     """LLVM code for a pointer to element `index` of an array of 4-byte numbers."""
     start = builder.inttoptr(address, ir.FloatType().as_pointer())
@@ -188,6 +188,12 @@ def store(_: Any, address: Any, index: Any, value: Any) -> Any:
 def put(_: Any, address: Any, index: Any, value: Any) -> Any:
     """Write one float."""
     return _write(types.float32)
+
+
+@intrinsic
+def put_index(_: Any, address: Any, index: Any, value: Any) -> Any:
+    """Write one 32-bit integer."""
+    return _write(types.int32)
 
 
 @intrinsic(prefer_literal=True)
