@@ -28,8 +28,6 @@ dependencies:
   - tqdm>=4.66
   # for `add-nbs reproduce --scheduler`
   - distributed
-  # a peer of `add-nbs bench`; add numpyro and pyro-ppl for two more
-  - jax
   # for the notebooks and the tests
   - hypothesis
   - ipykernel
@@ -41,5 +39,6 @@ dependencies:
   - setuptools>=77
   - sympy
   - pip:
+      - jax  # a peer of `add-nbs bench`; conda's build needs another libabseil than its PyTorch
       - nbdev>=3.3
       - ngboost>=0.5  # for the leaderboard; its dependency lifelines holds pandas below 3
