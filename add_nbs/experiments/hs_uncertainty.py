@@ -63,24 +63,26 @@ def random_function(job: Job) -> list[Outcome]:
         outcomes.append(Outcome(row, {k: np.take_along_axis(a, shown, 0) for k, a in arrays.items()}))
     return outcomes
 
-# %% ../../nbs/207_hs_uncertainty.ipynb #cbf64f1a
+# %% ../../nbs/207_hs_uncertainty.ipynb #dd87559a
 GAP = abs(GRID) < 1
 PLACES = {"near": INSIDE & ~GAP, "gap": GAP, "beyond": ~INSIDE}
 
 
 def ask_and_refit(job: Job) -> list[Outcome]:
     """Fit the data with a gap, add the point of largest variance, and fit again."""
-    toys, outcomes = [toy_data(fit, gap=1) for fit in job.fits], []
+    toys, asked, more, outcomes = [toy_data(fit, gap=1) for fit in job.fits], [], [], []
     for fit, net, toy in zip(job.fits, trained(job, [toy.rows() for toy in toys]), toys, strict=True):
         row, arrays = toy_outcome(fit, net, toy)
         query, rows = int(arrays["std"].argmax()), toy.rows()
         x = GRID[[query]]
         y = np.sin(x) + NOISE_STD * np.random.default_rng(fit.seed("answer")).normal()
         target = (y - toy.split.y_mean) / toy.split.y_std
-        more = TrainingSet(np.r_[rows.x, toy.inputs(x)], np.r_[rows.y, target])
-        after = toy_outcome(fit, trained(Job([fit], device=job.device), [more])[0], toy)
+        more.append(TrainingSet(np.r_[rows.x, toy.inputs(x)], np.r_[rows.y, target]))
         row |= {f"std_{name}": arrays["std"][where].mean() for name, where in PLACES.items()}
         row |= {"query_x": x.item(), "query_y": y.item(), "std_query": arrays["std"][query]}
+        asked.append((fit, toy, query, row, arrays))
+    for (fit, toy, query, row, arrays), net in zip(asked, trained(job, more), strict=True):
+        after = toy_outcome(fit, net, toy)
         row |= {"after_std_query": after.arrays["std"][query], "after_noise": after.row["noise"]}
         outcomes.append(Outcome(row, arrays | {f"after_{name}": a for name, a in after.arrays.items()}))
     return outcomes
