@@ -80,7 +80,7 @@ def publish(experiment: Experiment, results: Results, out: Path, pdf: bool = Fal
     pictures = [write_atomically(out / f"{experiment.id}.{kind}", render(figure, kind)) for kind in kinds]
     return [*pictures, write_atomically(out / f"{experiment.id}.md", page(experiment, results))]
 
-# %% ../../nbs/515_gallery.ipynb #fbd042f4
+# %% ../../nbs/515_gallery.ipynb #ef8e6000
 GALLERY_TITLE = "# Gallery\n\nMade by `add-nbs reproduce` from the numbers in [results/](results)."
 
 
@@ -104,4 +104,5 @@ def gallery(entries: Sequence[tuple[Experiment, Results]]) -> str:
     note = "Minutes are the sum over an experiment's fits, each on one core. Some experiments share fits. "
     note += "Wall time includes waiting for a busy computer, so it overstates the work."
     table = markdown(pd.DataFrame(index, columns=["experiment", "what it shows", "claims", "minutes"]))
-    return "\n\n".join([GALLERY_TITLE, table, note, *sections]) + "\n"
+    pointer = "The [reproduction report](report.md) has every verdict and every departure from the sources."
+    return "\n\n".join([GALLERY_TITLE, pointer, table, note, *sections]) + "\n"

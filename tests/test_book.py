@@ -1,0 +1,119 @@
+"""The book keeps its form, its links and its map lead somewhere, and its report is current."""
+
+import json
+import pkgutil
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+import pytest
+
+from add_nbs.errors import UserError
+from add_nbs.experiments.catalogue import CATALOGUE, find_experiment
+from add_nbs.experiments.reproduce import redraw, report_of, stored
+
+TOP = Path(__file__).parents[1]
+NOTEBOOKS = sorted(TOP.glob("nbs/*.ipynb"))
+CHAPTERS = sorted(TOP.glob("nbs/[0-4]*.ipynb"))
+PAGES = [TOP / "README.md", TOP / "CONTRIBUTING.md", *TOP.glob("docs/**/*.md"), *TOP.glob("figures/*.md")]
+FOLDED = r"<details><summary>Answer</summary>\n\n\S.*?\n\n</details>"
+ABSOLUTE_PATH = r"(?<![\w.:/<>~)\]}])/[\w.-]+/[\w.-]+|\b[A-Z]:\\\w"
+
+
+def cells(notebook):
+    return json.loads(notebook.read_text(encoding="utf-8"))["cells"]
+
+
+def prose(path):
+    if path.suffix == ".md":
+        return path.read_text(encoding="utf-8")
+    return "\n\n".join("".join(cell["source"]) for cell in cells(path) if cell["cell_type"] == "markdown")
+
+
+def outputs(notebook):
+    """Each stored output's kind and content."""
+    for cell in cells(notebook):
+        for output in cell.get("outputs", []):
+            for kind, content in output.get("data", {"text/plain": output.get("text", "")}).items():
+                yield kind, "".join(content)
+
+
+def relative_links(text):
+    text = re.sub(r"```.*?```|`[^`\n]*`|\$\$.*?\$\$|\$[^$\n]*\$", "", text, flags=re.S)
+    targets = (unquote(target.partition("#")[0]) for target in re.findall(r"\]\(([^)\s]+)[^)]*\)", text))
+    return [target for target in targets if target and not re.match(r"\w+:", target)]
+
+
+def test_the_book_is_found():
+    assert len(CHAPTERS) > 40 and len(PAGES) > len(CATALOGUE)
+
+
+@pytest.mark.parametrize("chapter", CHAPTERS, ids=lambda path: path.stem)
+def test_a_chapter_has_its_form(chapter):
+    text = prose(chapter)
+    assert re.match(r"# .+\n\n> [^$\n]+\?(\n|$)", "".join(cells(chapter)[0]["source"])), "no opening question"
+    assert "![" in text or any(kind.startswith("image/") for kind, _ in outputs(chapter)), "no picture"
+    assert re.findall(r"^## (.*)", text, re.M)[-2:] == ["What we learned", "Exercises"]
+    exercises = re.split(r"^\*\*\d\.\*\* ", text.partition("## Exercises")[2], flags=re.M)[1:]
+    assert [len(re.findall(FOLDED, exercise, re.S)) for exercise in exercises] in ([1, 1], [1, 1, 1])
+
+
+def test_links_are_seen():
+    text = "[a](b.md#c), ![d](../e.png), [`f`](g%20h), [i](https://j.org), [k](#l), `m[0](n)`, $[o](p)$"
+    assert relative_links(text) == ["b.md", "../e.png", "g h"]
+
+
+def test_relative_links_lead_somewhere():
+    links = [(path, link) for path in NOTEBOOKS + PAGES for link in relative_links(prose(path))]
+    assert [f"{path.name}: {link}" for path, link in links if not (path.parent / link).exists()] == []
+
+
+def test_absolute_paths_are_seen():
+    assert all(re.search(ABSOLUTE_PATH, text) for text in ["wrote /tmp/a.csv", "'/home/a/b'", r"C:\Users"])
+    assert not re.search(ABSOLUTE_PATH, "figures/quick/a.png ../a/b https://a.org/b/c 1/2/3 </td></tr>")
+
+
+def test_no_output_holds_an_absolute_path():
+    texts = [(path, text) for path in NOTEBOOKS for kind, text in outputs(path) if kind.startswith("text/")]
+    found = [f"{path.name}: {match}" for path, text in texts for match in re.findall(ABSOLUTE_PATH, text)]
+    assert texts and found == []
+
+
+def test_the_map_names_code_that_exists():
+    names = re.findall(r"`(\w+(?:\.\w+)+)`", prose(TOP / "nbs" / "map.ipynb"))
+    assert len(names) > 40
+    for name in names:
+        pkgutil.resolve_name(f"add_nbs.{name}")
+
+
+def test_the_map_names_tests_that_exist():
+    tests = re.findall(r"`(\w+\.py)::(\w+)`", prose(TOP / "nbs" / "map.ipynb"))
+    assert len(tests) > 20
+    for file, name in tests:
+        assert f"\ndef {name}(" in (TOP / "tests" / file).read_text(encoding="utf-8"), f"{file}::{name}"
+
+
+def test_the_map_has_every_experiment_and_numbered_equation():
+    text = prose(TOP / "nbs" / "map.ipynb")
+    assert [id for id in CATALOGUE if id.startswith(("add-", "hs-")) and f"`{id}`" not in text] == []
+    assert re.findall(r"^\| eq\. (\d)", text, re.M) == list("123456789")
+
+
+def test_the_report_is_current_and_has_every_claim():
+    text = prose(TOP / "figures" / "report.md")
+    assert text == report_of(TOP / "figures"), "run: add-nbs reproduce --profile paper --from-results"
+    verdicts = [verdict for id in CATALOGUE for verdict in find_experiment(id).claims(stored(id))]
+    assert all(f"| {v.ours} | **{v.outcome}** |" in text and f"| {v.claim} |" in text for v in verdicts)
+    counts = re.findall(r"(?<=\| )\d+(?= \|)", text.partition("\n## ")[0])
+    assert sum(map(int, counts)) == len(verdicts)
+
+
+def test_a_report_elsewhere_has_no_dead_link_and_spares_a_file_of_ones_own(tmp_path):
+    report = tmp_path / "report.md"
+    assert report in list(redraw(["add-fig1"], "paper", tmp_path))
+    links = relative_links(prose(report))
+    assert links and all((tmp_path / link).exists() for link in links)
+    report.write_text("mine")
+    with pytest.raises(UserError, match="would be overwritten"):
+        list(redraw(["add-fig1"], "paper", tmp_path))
+    assert report.read_text() == "mine"
