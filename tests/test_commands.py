@@ -170,7 +170,7 @@ def test_one_row_reads_as_it_did_in_training_and_agrees_with_python(predict):
 
 def test_new_categories_and_gaps_are_counted_once_across_pieces(predict, monkeypatch):
     monkeypatch.setattr(layout, "CELLS_PER_PIECE", 1)
-    frame = houses(1100)
+    frame = houses(1100).assign(sold="2024-02-01")
     frame.loc[[0, 1050, 1051], "colour"] = "pink"
     frame.loc[4, "size"] = -999  # the code for a gap that fit was given
     answers, err = predict(frame)
@@ -178,6 +178,27 @@ def test_new_categories_and_gaps_are_counted_once_across_pieces(predict, monkeyp
     colour, size = sorted(err.splitlines())
     assert "'colour': 1 cell" in colour and "'pink'" in colour and "2 more" in colour
     assert "'size': filled 1 missing cell (first in row 6)" in size
+
+
+def test_values_far_outside_the_training_range_are_counted_once_across_pieces(predict, monkeypatch):
+    monkeypatch.setattr(layout, "CELLS_PER_PIECE", 1)
+    frame, sizes = houses(1100).assign(sold="2024-02-01"), houses()["size"]
+    frame.loc[[0, 1], "size"] = -1, 11  # outside, but not far
+    assert not predict(frame)[1]
+    frame.loc[[3, 1050, 1051], "size"] = 20, -10, 1e6
+    answers, err = predict(frame)
+    assert len(answers) == 1100 and len(err.splitlines()) == 1
+    for words in ("'size'", f"{sizes.min()} to {sizes.max()}", "1 such cell (first in row 5)", "2 more"):
+        assert words in err
+
+
+def test_only_a_column_in_use_and_of_a_known_range_is_warned_of(predict):
+    model, frame = load("model"), houses(3).assign(sold="2031-01-01")
+    for relevance, warns in [(0.0, False), (0.5, True)]:
+        model.relevance_[model.encoder_.columns.index("sold")] = relevance
+        assert ("2024-01-01 to 2024-02-29" in predict(frame, model=model.save("new"))[1]) == warns
+    del model.input_range_
+    assert not predict(frame, model=model.save("new"))[1]
 
 
 def test_text_survives_and_no_formula_does(run, predict):
@@ -216,6 +237,7 @@ def test_a_model_fitted_on_an_array(run, predict):
     model = BNNRegressor(depth=1, width=4, members=1, steps=50).fit(frame.to_numpy(), frame["size"])
     model.save("bare")
     assert_allclose(predict(frame, model="bare")[0]["mean"], model.predict(frame.to_numpy()))
+    assert "'size': predictions and intervals are unreliable" in predict(100 * frame, model="bare")[1]
     assert "2 columns, in order" in run("predict", "bare", "houses.csv", status=1).err
     assert run("summary", "bare").out.strip() == model.summary()
 
@@ -231,6 +253,8 @@ def test_a_model_fitted_on_an_array(run, predict):
         ("fit houses.csv --target price --out model/new", "cannot write"),
         ("fit houses.csv --target price --out other.csv", "model file"),
         ("fit absent.csv --target price --out new", "no file absent.csv"),
+        ("fit absent.csv --target price --out new --prior flat", "prior must be one of ard-add"),
+        ("fit absent.csv --target price --out new --depth 0", "depth"),
         ("fit houses.csv --target cost --out new", "missing column 'cost'.*'price'"),
         ("fit houses.csv --target price --out new --drop PRICE", "--drop"),
         ("fit houses.csv --target sold --out new", "dates"),

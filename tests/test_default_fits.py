@@ -44,7 +44,7 @@ def test_the_prior_does_not_flatten_a_wave(seed):
     assert rmse(BNNRegressor(random_state=seed).fit(x[:300], y[:300]).predict(x[300:]), y[300:]) < 0.2
 
 
-def test_intervals_are_calibrated():
+def test_intervals_are_calibrated_and_the_two_spreads_are_apart():
     rng = np.random.default_rng(0)
     model, (x, y) = BNNRegressor(random_state=0).fit(*line(rng, 500, 2, 1)), line(rng, 2000, 2, 1)
     lower, upper = model.predict_interval(x, level=0.9)
@@ -52,20 +52,18 @@ def test_intervals_are_calibrated():
     assert np.mean(upper - lower) == pytest.approx(3.3, rel=0.1)
     assert model.describe()["noise"] == "constant"
 
+    grid, small = np.linspace(-2, 2, 50)[:, None], BNNRegressor(random_state=0).fit(*line(rng, 50, 2, 1))
+    few, many = small.predict_dist(grid), model.predict_dist(grid)
+    np.testing.assert_allclose(few.model_std**2 + few.noise_std**2, few.std**2)
+    assert many.model_std.mean() < few.model_std.mean()
+    assert many.noise_std.mean() == pytest.approx(1, rel=0.05)
+
 
 def test_noise_that_grows_is_found():
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 1, size=(1000, 1))
     model = BNNRegressor(random_state=0).fit(x, x[:, 0] + (0.05 + x[:, 0]) * rng.normal(size=1000))
     assert model.predict_dist([[0.15], [0.85]]).noise_std == pytest.approx([0.2, 0.9], rel=0.2)
-
-
-def test_the_two_spreads_are_apart():
-    rng, x = np.random.default_rng(0), np.linspace(-2, 2, 50)[:, None]
-    few, many = (BNNRegressor(random_state=0).fit(*line(rng, n, 1, 0.5)).predict_dist(x) for n in (50, 2000))
-    np.testing.assert_allclose(few.model_std**2 + few.noise_std**2, few.std**2)
-    assert many.model_std.mean() < few.model_std.mean()
-    assert many.noise_std.mean() == pytest.approx(0.5, rel=0.05)
 
 
 @pytest.mark.parametrize("prior", ESTIMATOR_PRIORS)
@@ -106,7 +104,9 @@ def test_relevance_is_steady(seed):
 def test_rows_of_weight_zero_are_ignored():
     rng = np.random.default_rng(0)
     x, weights = rng.normal(size=(400, 1)), rng.permutation(np.arange(400) % 2)
-    model = BNNRegressor(batch_size=32, random_state=0).fit(x, x[:, 0] + 10 * (1 - weights), weights)
+    model = BNNRegressor(members=1, batch_size=32, random_state=0).fit(
+        x, x[:, 0] + 10 * (1 - weights), weights
+    )
     assert abs(model.predict(x) - x[:, 0]).max() < 0.2
 
 

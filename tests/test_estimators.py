@@ -25,8 +25,11 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from add_nbs import BNNClassifier, BNNRegressor, HalfCauchy, load
 from add_nbs.errors import DataError, UserError
+from add_nbs.tabular import estimators, members
 from add_nbs.tabular.encoding import DataWarning
 from add_nbs.tabular.members import ESTIMATOR_PRIORS
+from add_nbs.training import depth_search
+from add_nbs.training.train import train
 
 TINY = dict(depth=2, width=8, members=1, steps=600, learning_rate=0.02, random_state=0)
 rng = np.random.default_rng(0)
@@ -154,6 +157,24 @@ def test_memory_does_not_grow_with_rows_times_draws():
     assert peak < 96 * len(many) * 8 / 2  # half of one (draws, rows) array
 
 
+@pytest.mark.parametrize("prior", ["ard-add", "regularized-horseshoe"])
+def test_relevance_is_the_change_on_shuffling_through_the_whole_network(prior):
+    frame = FRAME.assign(colour=np.resize(["red", "green", "blue"], 100))
+    model = tiny(prior=prior, members=2, noise="constant").fit(frame, Y + (frame["colour"] == "red"))
+    z, draw = (
+        model.predictor_.standardise(torch.tensor(model.encoder_.transform(frame))),
+        np.random.default_rng(0),
+    )
+    z, other = (z[draw.choice(100, 1000, p=np.full(100, 0.01))] for _ in range(2))
+
+    def mean(z):
+        return sum(net(z, torch.zeros_like) for net in model.predictor_.nets()).detach()
+
+    shuffled = [torch.where(torch.tensor(model.encoder_.groups == j), other, z) for j in range(4)]
+    change = np.array([(mean(rows) - mean(z)).norm() for rows in shuffled])
+    assert_allclose(model.relevance_, change / change.max(), atol=1e-12)
+
+
 def test_no_global_state_changes():
     torch.set_num_threads(2)
     try:
@@ -201,6 +222,26 @@ def test_a_bad_argument_is_named(argument):
 def test_an_absent_gpu_gets_a_plain_message():
     with pytest.raises(UserError, match="No CUDA GPU"):
         tiny(device="cuda").fit(X, Y)
+
+
+@pytest.mark.parametrize("prior", ["ard-add", "horseshoe"])
+def test_on_a_gpu_members_of_one_shape_train_as_one_stack(prior, monkeypatch):
+    calls = []
+
+    def on_the_cpu(nets, *arguments, **options):
+        calls.append((options["device"], len(nets)))
+        return train(nets, *arguments, **options | {"device": "cpu", "engine": "torch"})  # which stacks them
+
+    monkeypatch.setattr(estimators, "choose_device", torch.device)
+    monkeypatch.setattr(members, "train", on_the_cpu)
+    monkeypatch.setattr(depth_search, "train", on_the_cpu)
+    model = tiny(prior=prior, members=3, steps=150, noise="constant", device="cuda").fit(X, Y)
+    devices, sizes = zip(*calls, strict=True)
+    before = 2 if prior == "ard-add" else 1  # the stages before pruning
+    assert set(devices) == {"cuda"} and sizes[:before] == (3,) * before and sum(sizes[before:]) == 3
+    assert len({member["elbo"] for member in model.members_}) == 3 and model.score(X, Y) > 0.8
+    if prior == "horseshoe":  # whose widths are all of its shape
+        assert len(calls) - before == len({str(member["shapes"]) for member in model.members_})
 
 
 @pytest.mark.gpu

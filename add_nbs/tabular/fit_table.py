@@ -6,7 +6,7 @@
 __all__ = ['MAX_CLASSES', 'check_output', 'choose_task', 'split_table', 'held_out_rows', 'score', 'fit_table', 'fit_record',
            'facts', 'account']
 
-# %% ../../nbs/708_fit_table.ipynb #26e7a35e
+# %% ../../nbs/708_fit_table.ipynb #2dd423d5
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -33,6 +33,7 @@ from add_nbs.tabular.columns import (
     why_idle,
 )
 from .encoding import DataWarning, Encoder
+from .ensembles import side_by_side
 from .estimators import BNNClassifier, BNNRegressor
 from .reading import Table, read_table
 
@@ -155,7 +156,7 @@ def split_table(
     y = numbers if task == "regression" else _classes(y, table.cells[name][known])
     return X, y, task, notes + _doubts(table, X, y, task)
 
-# %% ../../nbs/708_fit_table.ipynb #39c4dd67
+# %% ../../nbs/708_fit_table.ipynb #7766ea0c
 def held_out_rows(y: pd.Series, task: str, seed: int) -> np.ndarray:
     """A mask of the rows to score on."""
     strata = pd.Series(pd.factorize(y)[0] if task == "classification" else np.zeros(len(y), int))
@@ -169,16 +170,17 @@ def score(model: Any, X: pd.DataFrame, y: pd.Series, held: np.ndarray) -> dict[s
     """How a model fitted on the other rows does on the held-out ones, and how a linear model does."""
     truth, is_regression = y[held].to_numpy(), model.task == "regression"
     last = RidgeCV(np.logspace(-4, 4, 17)) if is_regression else LogisticRegression(max_iter=2000)
-    linear = make_pipeline(StandardScaler(), last).fit(
-        model.encoder_.transform(X[~held]), y[~held].to_numpy()
-    )
+    known = model.encoder_.transform(X[~held]), y[~held].to_numpy()
+    # In a thread, because Ctrl-C cannot reach into the factorisation of a large matrix.
+    [linear] = side_by_side([lambda _: make_pipeline(StandardScaler(), last).fit(*known)])
     features = model.encoder_.transform(X[held])
     if is_regression:
         dist = model.predict_dist(X[held])
+        inside = np.abs(dist.cdf(truth) - 0.5) <= 0.45
         return {
             "rmse": rmse(truth, dist.mean),
             "linear_rmse": rmse(truth, linear.predict(features)),
-            "coverage90": float(np.mean(np.abs(dist.cdf(truth) - 0.5) <= 0.45)),
+            "coverage90": float(np.mean(inside)),
         }
     scores = {}
     for prefix, p in {"": model.predict_proba(X[held]), "linear_": linear.predict_proba(features)}.items():
@@ -203,7 +205,7 @@ def _verdict(s: Mapping[str, float]) -> str:
     text += " The linear model did as well or better." * (s[f"linear_{loss}"] <= s[loss])
     return text + " So few rows give only a rough guide." * (s["rows"] < 30)
 
-# %% ../../nbs/708_fit_table.ipynb #ead751c5
+# %% ../../nbs/708_fit_table.ipynb #d97f3c38
 def fit_table(
     data: Path,
     target: str,
@@ -222,7 +224,8 @@ def fit_table(
     read = (
         f"Read {counted(len(table.frame), 'row')} and {counted(table.n_columns, 'column')} from {data.name}."
     )
-    notes = [read, *table.notes, *choices]
+    notes, notation = [read, *table.notes, *choices], table.notation
+    del table  # its cells, as text, can take more memory than the fit
     Encoder.fit(X)  # a table past the limits is refused before any training
     estimator = BNNRegressor if task == "regression" else BNNClassifier
     held, scores, held_out = held_out_rows(y, task, settings["random_state"]), None, None
@@ -243,7 +246,7 @@ def fit_table(
             "notes": notes + model.encoder_.notes,
             "held_out": scores,
             "verdict": verdict,
-            "notation": table.notation,
+            "notation": notation,
         }
         model.save(out.resolve())
         say(f"Wrote {out}.")
@@ -271,6 +274,7 @@ def _check_request(
         raise UserError(f"--seed must be from 0 to {2**32 - 1}, got {settings['random_state']}")
     if settings.get("n_jobs") == 0:
         raise UserError("--jobs must be at least 1, or -1 for one per core")
+    BNNRegressor(**settings).check_arguments()
 
 
 def _can_learn(X: pd.DataFrame) -> bool:

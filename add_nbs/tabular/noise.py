@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MARGIN', 'MOST_ROWS', 'noise_design', 'fit_noise']
 
-# %% ../../nbs/304_noise.ipynb #b395a8b1
+# %% ../../nbs/304_noise.ipynb #671e7afd
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from ..networks.likelihoods import LOG_2PI, InputDependentNoise
-from .members import Design, Net, fit_member
+from .members import Check, Design, Net, fit_member
 from .predictor import Predictor
 from ..training.schedules import TrainingSet
 
-# %% ../../nbs/304_noise.ipynb #f2e83820
+# %% ../../nbs/304_noise.ipynb #0f1b47ef
 MARGIN, MOST_ROWS = 3.0, 50_000
 
 
@@ -37,17 +37,25 @@ def fit_noise(
     seed: int,
     always: bool,
     watch: Callable[[int], None] | None = None,
+    check: Check = lambda: None,
+    kept: np.ndarray | None = None,
 ) -> Net | None:
-    """A network for the log noise variance, or None if constant noise is as good. `x` is raw, `data` is not."""
+    """A network for the log noise variance, or None if constant noise is as good.
+
+    `x` is raw, and `data` holds its rows, or those numbered in `kept`, standardised.
+    """
     rows = np.random.default_rng(seed).permutation(len(data))[:MOST_ROWS]
     y, weights = torch.tensor(data.y[rows]), data.weights[rows]
-    squares = predictor.in_pieces(
-        lambda x, at: (predictor.outputs(x)[..., 0] - y[at]).square().mean(0), x[rows]
-    )
+
+    def mean_square(piece: torch.Tensor, at: slice) -> torch.Tensor:
+        check()
+        return (predictor.outputs(piece)[..., 0] - y[at]).square().mean(0)
+
+    squares = predictor.in_pieces(mean_square, x[rows if kept is None else kept[rows]])
     constant = max(np.average(squares, weights=weights), 1e-30)
     e = np.sqrt(squares / constant)  # scaled so that the best constant variance is 1
     both = TrainingSet(np.tile(data.x[rows], (2, 1)), np.r_[e, -e], np.tile(weights / 2, 2))
-    member = fit_member(noise_design(design), both, seed, watch, InputDependentNoise())
+    member = fit_member(noise_design(design), both, seed, watch, InputDependentNoise(), check)
     if not always and member.elbo < -both.size * (LOG_2PI + 1) / 2 + MARGIN:
         return None
     member.net.get_parameter("last.bias").data[0, 1] += np.log(constant)
