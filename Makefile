@@ -17,7 +17,7 @@ test-gpu: setup  # fails without a CUDA device
 	$(BIN)/add-nbs reproduce --profile quick --device cuda
 
 lab: setup  # the notebooks, in JupyterLab
-	test -x $(BIN)/jupyter-lab || $(BIN)/python -m pip install --quiet -c constraints.txt -e '.[lab]'
+	test -x $(BIN)/jupyter-lab || $(BIN)/python -m pip install --quiet $(PIP_FLAGS) -c constraints.txt -e '.[lab]'
 	$(BIN)/jupyter-lab --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/nbs $(LAB_FLAGS)
 
 docs: setup  # the site, into _docs/

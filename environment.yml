@@ -16,6 +16,7 @@ dependencies:
   - numpy>=2.0
   - openpyxl>=3.1
   - pandas>=2.2
+  - pandas<3  # as ngboost needs; otherwise pip would replace it
   - platformdirs>=4
   - pooch>=1.8
   - pyarrow>=15
@@ -41,4 +42,4 @@ dependencies:
   - pip:
       - jax  # a peer of `add-nbs bench`; conda's build needs another libabseil than its PyTorch
       - nbdev>=3.3
-      - ngboost>=0.5  # for the leaderboard; its dependency lifelines holds pandas below 3
+      - ngboost>=0.5  # for the leaderboard
