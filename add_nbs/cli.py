@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['parser', 'main']
 
-# %% ../nbs/518_cli.ipynb #69c2611a
+# %% ../nbs/518_cli.ipynb #88c0d87e
 import argparse
 import io
 import json
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -27,17 +28,22 @@ def _say(remark: str) -> None:
 def _short(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
-# %% ../nbs/518_cli.ipynb #71d34674
+# %% ../nbs/518_cli.ipynb #55fb85ee
 def _add_reading(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group(
         "reading the table", "All of these are worked out unless given."
     ).add_argument
     add("--sheet", metavar="NAME", help="the sheet of a workbook")
-    add("--encoding", metavar="NAME", help="such as utf-8 or windows-1251")
+    add("--encoding", metavar="NAME", help="the text encoding, such as utf-8 or windows-1251")
     add("--separator", metavar="CHAR", help="between cells: a character, tab or space")
     add("--decimal", choices=["point", "comma"], help="the decimal mark")
     add("--date-order", choices=["dmy", "mdy"], help="day first or month first")
-    add("--header-row", type=int, metavar="N", help="counting from 1; 0 if there is no header")
+    add(
+        "--header-row",
+        type=int,
+        metavar="N",
+        help="the row of column names, counting from 1; 0 if there is none",
+    )
     add(
         "--skip-rows",
         type=_row_numbers,
@@ -66,7 +72,7 @@ def _show(model: Any, as_json: bool) -> None:
 
     print(json.dumps(facts(model), indent=1) if as_json else account(model))
 
-# %% ../nbs/518_cli.ipynb #1c9f0fd1
+# %% ../nbs/518_cli.ipynb #ef2546e7
 def _fit(args: argparse.Namespace) -> None:
     from add_nbs.tabular.fit_table import fit_table
 
@@ -87,7 +93,11 @@ def _add_fit(commands: Any) -> None:
     add("--target", required=True, metavar="COLUMN", help="the column to predict")
     add("--out", required=True, type=Path, metavar="MODEL", help="the model file to write")
     add("--report", type=Path, metavar="FILE.html", help="also write a report with pictures")
-    add("--task", choices=["regression", "classification"], help="default: chosen from the target")
+    add(
+        "--task",
+        choices=["regression", "classification"],
+        help="what to predict (default: chosen from the target)",
+    )
     add("--drop", action="append", default=[], metavar="COLUMN", help="leave a column out (repeatable)")
     add(
         "--text",
@@ -98,7 +108,7 @@ def _add_fit(commands: Any) -> None:
     )
     add("--json", action="store_true", help="print the result as JSON")
     add = command.add_argument_group("the model", "The defaults need no tuning.").add_argument
-    add("--seed", dest="random_state", type=int, default=0, metavar="N", help="default: 0")
+    add("--seed", dest="random_state", type=int, default=0, metavar="N", help="the random seed (default: 0)")
     add("--prior", help="ard-add (the default), ard, add, gaussian, horseshoe or regularized-horseshoe")
     add("--depth", type=int, metavar="N", help="the most hidden layers")
     add("--width", type=int, metavar="N", help="the most units in a layer")
@@ -112,10 +122,10 @@ def _add_fit(commands: Any) -> None:
         metavar="N",
         help="networks to train at once (default: one per core)",
     )
-    add("--device", choices=["auto", "cpu", "cuda"], help="default: cpu")
+    add("--device", choices=["auto", "cpu", "cuda"], help="where to train (default: cpu)")
     _add_reading(command)
 
-# %% ../nbs/518_cli.ipynb #99854a0c
+# %% ../nbs/518_cli.ipynb #93ff80e8
 def _predict(args: argparse.Namespace) -> None:
     from add_nbs.tabular.predict_table import predict_table
 
@@ -130,7 +140,7 @@ def _add_predict(commands: Any) -> None:
     add = command.add_argument
     add("model", type=Path, metavar="MODEL", help="a file that fit wrote")
     add("data", type=Path, metavar="DATA", help="a table with the model's columns, in any order")
-    add("--out", type=Path, metavar="FILE.csv", help="default: standard output")
+    add("--out", type=Path, metavar="FILE.csv", help="the file to write (default: standard output)")
     add("--level", type=float, default=0.9, help="the probability between lower and upper (default: 0.9)")
     _add_reading(command)
 
@@ -147,7 +157,7 @@ def _add_summary(commands: Any) -> None:
     command.add_argument("model", type=Path, metavar="MODEL", help="a file that fit wrote")
     command.add_argument("--json", action="store_true", help="print the result as JSON")
 
-# %% ../nbs/518_cli.ipynb #c748d3d7
+# %% ../nbs/518_cli.ipynb #380802e4
 def _reproduce(args: argparse.Namespace) -> None:
     check_ids(args.ids)
     if args.list:
@@ -157,13 +167,16 @@ def _reproduce(args: argparse.Namespace) -> None:
     from add_nbs.experiments.settings import load_profile
 
     profile = load_profile(args.profile, args.settings)
-    if args.from_results:
-        written = redraw(args.ids, profile.name, args.out, args.pdf)
-    else:
-        run = Run(profile, args.device, args.jobs, args.data_dir, args.fresh, progress=True, say=_say)
-        written = reproduce(args.ids, run, args.out, args.pdf)
-    for path in written:
-        print(f"wrote {_short(path)}", flush=True)
+    with ExitStack() as at_end:
+        if args.from_results:
+            written = redraw(args.ids, profile.name, args.out, args.pdf)
+        else:
+            options = args.device, args.jobs, args.data_dir, args.fresh
+            run = Run(profile, *options, progress=True, say=_say, scheduler=args.scheduler)
+            at_end.callback(run.close)
+            written = reproduce(args.ids, run, args.out, args.pdf)
+        for path in written:
+            print(f"wrote {_short(path)}", flush=True)
 
 
 def _add_reproduce(commands: Any) -> None:
@@ -173,8 +186,14 @@ def _add_reproduce(commands: Any) -> None:
     add("ids", nargs="*", metavar="ID", help="which experiments (default: all)")
     add("--list", action="store_true", help="list the experiments and stop")
     add("--profile", default="quick", help="quick (the default), or paper for the full protocol")
-    add("--device", default="auto", choices=["auto", "cpu", "cuda"], help="auto takes a GPU if there is one")
+    add(
+        "--device",
+        default="auto",
+        choices=["auto", "cpu", "cuda"],
+        help="where to train (default: auto, a GPU if there is one)",
+    )
     add("--jobs", type=int, metavar="N", help="how many fits to run at once (default: one per core)")
+    add("--scheduler", metavar="ADDRESS", help="send the fits to a Dask cluster, such as tcp://HOST:8786")
     add("--data-dir", type=Path, metavar="DIR", help="the UCI files (default: ADD_NBS_DATA, else download)")
     add("--out", type=Path, metavar="DIR", help="where to write (default: figures, or figures/quick)")
     add("--settings", type=Path, metavar="FILE", help="your own copy of settings.ini")
@@ -183,25 +202,21 @@ def _add_reproduce(commands: Any) -> None:
     either("--fresh", action="store_true", help="retrain even the fits that this computer has cached")
     either("--from-results", action="store_true", help="only redraw, from stored results")
 
-# %% ../nbs/518_cli.ipynb #928c1c7b
+# %% ../nbs/518_cli.ipynb #1055cf37
 def _bench(args: argparse.Namespace) -> None:
-    from add_nbs.experiments.bench import bench
+    from add_nbs.experiments.bench import as_text, bench
 
-    records = list(bench())
-    if args.json:
-        print(json.dumps(records, indent=1))
-        return
-    fused = {r["models"]: r["us_per_model_step"] for r in records if r["engine"] == "fused"}
-    print(f"{'engine':8}{'models':>7}{'us per model and step':>24}{'times fused':>13}")
-    for r in records:
-        micros = r["us_per_model_step"]
-        print(f"{r['engine']:8}{r['models']:7}{micros:24.1f}{micros / fused[r['models']]:13.1f}")
+    records = list(bench(all_cases=args.all, say=_say))
+    print(json.dumps(records, indent=1) if args.json else as_text(records))
 
 
 def _add_bench(commands: Any) -> None:
-    command = commands.add_parser("bench", help="time one training step of each engine")
+    command = commands.add_parser("bench", help="time one training step of each engine and installed peer")
     command.set_defaults(action=_bench)
-    command.add_argument("--json", action="store_true", help="print a list of records")
+    command.add_argument(
+        "--all", action="store_true", help="add wide layers, large batches and the horseshoe"
+    )
+    command.add_argument("--json", action="store_true", help="print a list of records as JSON")
 
 # %% ../nbs/518_cli.ipynb #7c0978ef
 def parser() -> argparse.ArgumentParser:

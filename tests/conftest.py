@@ -19,7 +19,8 @@ def uci_files_present():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+        reason = "no CUDA device"
+        pytest.fail(reason) if os.environ.get("ADD_NBS_REQUIRE_GPU") == "1" else pytest.skip(reason)
     if item.get_closest_marker("uci") and not uci_files_present():
         reason = "the UCI files are absent: set ADD_NBS_DATA to their folder"
         pytest.fail(reason) if os.environ.get("ADD_NBS_REQUIRE_DATA") else pytest.skip(reason)

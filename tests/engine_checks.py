@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from add_nbs.training.cuda_graphs import GraphEngine
 from add_nbs.training.fused.fit import kernel_noise
 from add_nbs.training.schedules import Schedule, TrainingSet, plan
 from add_nbs.training.torch_engine import TorchEngine
@@ -56,7 +57,29 @@ class OneDevice(TorchDispatchMode):
 def assert_steps_on_meta(nets, data):
     """The meta device holds no values, so a step that reads one, or uses a CPU tensor, fails."""
     seeds = list(range(len(nets)))
-    engine = TorchEngine(nets, [data] * len(nets), seeds, torch.device("meta"))
+    arguments = nets, [data] * len(nets), seeds, torch.device("meta")
+    plain, recorded = TorchEngine(*arguments), GraphEngine(*arguments, batch_size=32)
     with OneDevice():
-        losses = engine.run(next(plan(Schedule(2), len(data), seeds, 2)))
+        losses = plain.run(next(plan(Schedule(2), len(data), seeds, 2)))
     assert losses.device.type == "meta" and losses.shape == (len(nets), 2)
+    tensors = [t for t in tree_leaves(recorded.graph.calls) if isinstance(t, torch.Tensor)]
+    assert {t.device.type for t in tensors} == {"meta"}  # a graph would freeze even a single CPU number
+
+
+def assert_replay_agrees(nets, data, device="cpu", steps=8):
+    """The recorded step against the plain one, while the rows, the rate and the KL weight all change."""
+    seeds = list(range(len(nets)))
+    arguments = nets, [data] * len(nets), seeds, torch.device(device)
+    plain, recorded = TorchEngine(*arguments), GraphEngine(*arguments, batch_size=32)
+
+    def addresses():
+        held = [t for part in (recorded, recorded.adam) for t in vars(part).values() if torch.is_tensor(t)]
+        return [t.data_ptr() for t in (*recorded.state(), *held)]
+
+    before = addresses()
+    schedule = Schedule(steps, learning_rate=1e-3, cosine=True, kl_weight=0.7, warmup=1.0)
+    for chunk in plan(schedule, len(data), seeds, chunk_steps=steps - 3):
+        assert_close(recorded.run(chunk), plain.run(chunk), rtol=2e-4, atol=2e-5)
+    assert_close(recorded.net.state_dict(), plain.net.state_dict(), rtol=2e-4, atol=2e-5)
+    recorded.step(recorded.rows[0], 1e-3, 1.0)  # in Python, where a tensor could be swapped for another
+    assert addresses() == before

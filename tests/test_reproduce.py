@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from add_nbs.cli import main
+from add_nbs.cli import main, parser
 from add_nbs.experiments.add_fits import resnet_fits
 from add_nbs.experiments.catalogue import CATALOGUE, find_experiment
 from add_nbs.experiments.gallery import page
@@ -26,10 +26,10 @@ TINY = {"add.datasets": "diabetes", "add.splits": "2", "add.epochs": "150", "add
 
 
 def tiny_settings(folder, **changes):
-    parser = configparser.ConfigParser()
-    parser["quick"] = parser["paper"] = load_profile("quick").text | TINY | changes
+    settings = configparser.ConfigParser()
+    settings["quick"] = settings["paper"] = load_profile("quick").text | TINY | changes
     with (folder / "tiny.ini").open("w") as file:
-        parser.write(file)
+        settings.write(file)
     return str(folder / "tiny.ini")
 
 
@@ -150,3 +150,14 @@ def test_the_gallery_is_current_and_small():
     assert (TOP / "figures" / "README.md").read_text(encoding="utf-8") == gallery_of(TOP / "figures")
     files = [*TOP.glob("figures/*.*"), *TOP.glob("figures/results/*")]
     assert sum(path.stat().st_size for path in files) < 15e6
+
+
+def test_a_log_gets_plain_lines_of_progress(tmp_path, capsys):
+    assert main(["reproduce", "add-fig2", "--device", "cpu", "--jobs", "1", "--out", str(tmp_path)]) == 0
+    progress = capsys.readouterr().err
+    assert progress.startswith("add-fig2: 0 of 3 fits done\n") and "\r" not in progress
+
+
+def test_every_option_has_help():
+    (commands,) = (action.choices for action in parser()._actions if isinstance(action.choices, dict))
+    assert all(action.help for command in commands.values() for action in command._actions)

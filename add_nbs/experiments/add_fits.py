@@ -14,12 +14,18 @@ from ..training.recipes import RECIPES, live_rows
 from ..training.schedules import TrainingSet, steps_per_epoch
 from ..training.train import train
 
-# %% ../../nbs/603_add_fits.ipynb #35f0f5b9
+# %% ../../nbs/603_add_fits.ipynb #a0751bba
 def _outcome(scores: dict[str, float], net: BayesResNet) -> Outcome:
     block = net.layers()[1]
     moments = block.second_moments().numpy(force=True)
     row = scores | {"live_rows": live_rows(block), "live_units": live_rows(net.last)}
     return Outcome(row, {"moments": moments, "row_moments": moments.mean(-1)})
+
+
+def _carry_in_tau(net: BayesResNet, variance: float) -> None:
+    for layer in net.layers():
+        layer.base_variance = 1.0
+        layer.tau.fill_(variance)
 
 
 def train_resnets(job: Job) -> list[Outcome]:
@@ -29,6 +35,10 @@ def train_resnets(job: Job) -> list[Outcome]:
     model = {name: fit[name] for name in ("width", "depth", "hyperprior", "base_variance")}
     seeds = [each.seed("member", m) for each in job.fits for m in range(members)]
     nets = [recipe.network(n_in, seed, prior=fit["method"], **model) for seed in seeds]
+    if len({each["base_variance"] for each in job.fits}) > 1:
+        assert fit["method"] == "fixed"
+        for i, net in enumerate(nets):
+            _carry_in_tau(net, job.fits[i // members]["base_variance"])
     data = [TrainingSet(split.x_train, split.y_train) for split in splits for _ in range(members)]
     steps = fit.settings.get("steps") or fit["epochs"] * steps_per_epoch(n_rows, fit["batch_size"])
     train(nets, data, recipe.schedule(nets[0], n_rows, steps, fit["batch_size"]), seeds, device=job.device)
@@ -38,7 +48,7 @@ def train_resnets(job: Job) -> list[Outcome]:
         for each, ensemble, split in zip(job.fits, ensembles, splits, strict=True)
     ]
 
-# %% ../../nbs/603_add_fits.ipynb #032879f8
+# %% ../../nbs/603_add_fits.ipynb #f50310c5
 def resnet_fits(
     profile: Profile,
     dataset: str,
@@ -67,7 +77,8 @@ def resnet_fits(
         hyperprior=hyperprior,
         base_variance=base_variance,
     )
+    stacks_over = ("split", "base_variance") if method == "fixed" else ("split",)
     return [
-        Fit(train_resnets, labels | {"split": split}, settings)
+        Fit(train_resnets, labels | {"split": split}, settings, stacks_over)
         for split in range(profile.count("add.splits"))
     ]

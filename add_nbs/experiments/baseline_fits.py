@@ -15,7 +15,7 @@ from .experiment import Fit, Job, Outcome
 from .scoring import score_networks
 from .settings import Profile
 
-# %% ../../nbs/604_baseline_fits.ipynb #6d5d5537
+# %% ../../nbs/604_baseline_fits.ipynb #7c53c7fb
 def train_dropout(job: Job) -> list[Outcome]:
     """Choose dropout's rate and precision on training rows, refit, and score."""
     splits, first = job.splits(), job.fits[0]
@@ -59,7 +59,12 @@ def baseline_fits(profile: Profile, dataset: str) -> list[Fit]:
         (train_dropout, "dropout", "gal", 1, {**dropout, **grid, **gal}),
     ]
     return [
-        Fit(task, dict(dataset=dataset, method=method, recipe=recipe, depth=depth, split=split), settings)
+        Fit(
+            task,
+            dict(dataset=dataset, method=method, recipe=recipe, depth=depth, split=split),
+            settings,
+            gpu=task is not train_pbp,
+        )
         for task, method, recipe, depth, settings in methods
         for split in range(profile.count("add.splits"))
     ]

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['TARGETS', 'N_INPUTS', 'N_TEST', 'synthetic_split', 'em_alone', 'by_search', 'by_cross_validation']
 
-# %% ../../nbs/605_depth_fits.ipynb #f201208a
-from collections.abc import Callable, Sequence
+# %% ../../nbs/605_depth_fits.ipynb #aaa87f26
+from collections.abc import Callable
 
 import numpy as np
 from sklearn.model_selection import KFold
@@ -57,7 +57,7 @@ def _row(fit: Fit, net: BayesResNet, split: Split) -> dict[str, float]:
     size = {"blocks": len(net.blocks), "inputs": len(net.first.reads), "n_parameters": net.n_parameters()}
     return score_networks([net], split, fit["test_draws"], fit.seed("test")) | size
 
-# %% ../../nbs/605_depth_fits.ipynb #63ff4345
+# %% ../../nbs/605_depth_fits.ipynb #5aae2154
 def em_alone(job: Job) -> list[Outcome]:
     """Train the deepest network, and prune it."""
     (splits, data, seeds), first = _setting(job), job.fits[0]
@@ -70,41 +70,45 @@ def em_alone(job: Job) -> list[Outcome]:
     train(nets, data, search_schedule(steps), seeds, device=job.device, watch=record, every=-(-steps // 50))
     histories = np.array(scales, np.float32).swapaxes(0, 1)  # (fits, times, blocks)
     return [
-        Outcome(_row(first, prune(net, rows), split), {"scales": history})
-        for net, rows, split, history in zip(nets, data, splits, histories, strict=True)
+        Outcome(_row(fit, prune(net, rows), split), {"scales": history})
+        for fit, net, rows, split, history in zip(job.fits, nets, data, splits, histories, strict=True)
     ]
 
-# %% ../../nbs/605_depth_fits.ipynb #0cc647ef
+# %% ../../nbs/605_depth_fits.ipynb #5c3fd0f7
 def by_search(job: Job) -> list[Outcome]:
     """Delete one block after another, and keep the depth with the best ELBO."""
     (splits, data, seeds), first = _setting(job), job.fits[0]
     nets = [_network(first, first["most_blocks"], seed) for seed in seeds]
     schedule, outcomes = search_schedule(first["steps"]), []
     searches = search_depths(nets, data, seeds, schedule, first["retraining_steps"], device=job.device)
-    for search, split in zip(searches, splits, strict=True):
+    for fit, search, split in zip(job.fits, searches, splits, strict=True):
         depths = sorted(search.nets)
         rmse = [score_networks([search.nets[depth]], split, 10, seed=0)["rmse"] for depth in depths]
         curves = {"elbo": np.array([search.elbos[depth] for depth in depths]), "rmse": np.array(rmse)}
-        outcomes.append(Outcome(_row(first, search.best, split), curves))
+        outcomes.append(Outcome(_row(fit, search.best, split), curves))
     return outcomes
 
-# %% ../../nbs/605_depth_fits.ipynb #f8484617
-def _validated(fit: Fit, split: Split, blocks: int, device: str) -> float:
-    folds = KFold(fit["folds"]).split(split.x_train)
-    inner: Sequence[Split] = [Split.of(split.x_train, split.y_train, *fold) for fold in folds]
-    seeds, n = [fit.seed(blocks, k) for k in range(len(inner))], min(len(s.y_train) for s in inner)
-    nets = [_network(fit, blocks, seed) for seed in seeds]
+# %% ../../nbs/605_depth_fits.ipynb #3f64d1e0
+def _validated(job: Job, splits: list[Split], blocks: int) -> np.ndarray:
+    first, folds = job.fits[0], KFold(job.fits[0]["folds"])
+    inner = [Split.of(s.x_train, s.y_train, *fold) for s in splits for fold in folds.split(s.x_train)]
+    seeds = [fit.seed(blocks, k) for fit in job.fits for k in range(first["folds"])]
+    nets, n = [_network(first, blocks, seed) for seed in seeds], min(len(s.y_train) for s in inner)
     data = [TrainingSet(s.x_train[:n], s.y_train[:n]) for s in inner]  # equal sizes, so that they stack
-    train(nets, data, search_schedule(fit["steps"]), seeds, device=device)
-    return sum(score_networks([net], s, 20, seed=0)["ll"] for net, s in zip(nets, inner, strict=True))
+    train(nets, data, search_schedule(first["steps"]), seeds, device=job.device)
+    scores = [score_networks([net], s, 20, seed=0)["ll"] for net, s in zip(nets, inner, strict=True)]
+    return np.reshape(scores, (len(splits), -1)).sum(1)  # (fits, folds) -> (fits,)
 
 
 def by_cross_validation(job: Job) -> list[Outcome]:
     """Choose the depth by the held-out log-likelihood, and retrain."""
-    outcomes = []
-    for fit, split, rows, seed in zip(job.fits, *_setting(job), strict=True):
-        scores = {blocks: _validated(fit, split, blocks, job.device) for blocks in fit["grid"]}
-        net = _network(fit, max(scores, key=scores.__getitem__), seed)
-        train(net, rows, search_schedule(fit["steps"]), seed, device=job.device)
-        outcomes.append(Outcome(_row(fit, prune(net, rows), split), {}))
-    return outcomes
+    (splits, data, seeds), first = _setting(job), job.fits[0]
+    best = np.argmax([_validated(job, splits, blocks) for blocks in first["grid"]], axis=0)
+    nets = [_network(first, first["grid"][k], seed) for k, seed in zip(best, seeds, strict=True)]
+    for k in np.unique(best):  # the fits that chose one depth train together
+        alike, tables, own = zip(
+            *[(nets[i], data[i], seeds[i]) for i in np.flatnonzero(best == k)], strict=True
+        )
+        train(alike, tables, search_schedule(first["steps"]), own, device=job.device)
+    fits = zip(job.fits, nets, data, splits, strict=True)
+    return [Outcome(_row(fit, prune(net, rows), split), {}) for fit, net, rows, split in fits]

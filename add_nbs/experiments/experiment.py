@@ -18,7 +18,7 @@ from ..data.splits import Split, standard_split
 from .settings import Profile
 from ..fingerprints import derive_seed
 
-# %% ../../nbs/512_experiment.ipynb #6556807e
+# %% ../../nbs/512_experiment.ipynb #e494738b
 class Outcome(NamedTuple):
     """What one fit leaves behind: numbers for its row of the results, and arrays for pictures."""
 
@@ -33,6 +33,8 @@ class Fit:
     task: Callable[["Job"], list[Outcome]]
     labels: dict[str, Any]
     settings: dict[str, Any]
+    stacks_over: tuple[str, ...] = ("split",)
+    gpu: bool = True
 
     def __getitem__(self, name: str) -> Any:
         return self.labels[name] if name in self.labels else self.settings[name]
@@ -44,7 +46,7 @@ class Fit:
 
 @dataclass(frozen=True)
 class Job:
-    """Fits that differ only in their split, with the table that they name, if it is a real one."""
+    """Fits that train together, with the table that they name, if it is a real one."""
 
     fits: Sequence[Fit]
     table: tuple[np.ndarray, np.ndarray] | None = None

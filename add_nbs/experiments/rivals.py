@@ -116,7 +116,7 @@ def train_rival(job: Job) -> list[Outcome]:
         outcomes.append(Outcome(row | {"n_parameters": found.n_parameters, "capped": int(found.capped)}, {}))
     return outcomes
 
-# %% ../../nbs/612_rivals.ipynb #76556512
+# %% ../../nbs/612_rivals.ipynb #19b50465
 def leaderboard_splits(profile: Profile) -> list[tuple[str, int]]:
     """Each data set and split of the leaderboard."""
     most = profile.count("leaderboard.splits")
@@ -145,7 +145,12 @@ def rival_fits(profile: Profile) -> list[Fit]:
         del methods["ngboost"]
     seed, most_rows = profile.count("seed", least=0), profile.count("leaderboard.gp_rows")
     return [
-        Fit(train_rival, {"dataset": dataset, "method": method, "split": split}, settings | {"seed": seed})
+        Fit(
+            train_rival,
+            {"dataset": dataset, "method": method, "split": split},
+            settings | {"seed": seed},
+            gpu=False,
+        )
         for method, settings in methods.items()
         for dataset, split in leaderboard_splits(profile)
         if method != "gp" or dataset not in DATASETS or 0.9 * DATASETS[dataset].rows <= most_rows

@@ -1,0 +1,239 @@
+"""The CUDA path: all that the CPU can test of it, and under the mark `gpu` the real thing."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+from engine_checks import assert_replay_agrees, assert_steps_on_meta, some_data
+from torch.testing import assert_close
+
+from add_nbs import HalfCauchy, InverseGamma, LogUniform
+from add_nbs.baselines.dropout import DropoutNet
+from add_nbs.baselines.vmg import VMGNet
+from add_nbs.cli import main
+from add_nbs.data.uci import load_table
+from add_nbs.experiments import runner
+from add_nbs.experiments.catalogue import CATALOGUE, find_experiment
+from add_nbs.experiments.experiment import Job, Outcome
+from add_nbs.experiments.reproduce import Run
+from add_nbs.experiments.settings import load_profile
+from add_nbs.networks.horseshoe import FAMILIES, HorseshoeNet
+from add_nbs.networks.likelihoods import Categorical, GammaNoise, GaussianNoise, InputDependentNoise
+from add_nbs.networks.removal import remove_dead, silence_rows
+from add_nbs.networks.resnet import BayesResNet
+from add_nbs.training import cuda_graphs
+from add_nbs.training.cuda_graphs import GraphEngine, capturable, gpu_engine
+from add_nbs.training.schedules import Schedule, TrainingSet, plan
+from add_nbs.training.torch_engine import TorchEngine
+from add_nbs.training.train import train
+
+CPU = torch.device("cpu")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def pruned(seed, inputs=2):
+    net = BayesResNet(5, 8, 3, seed=seed)
+    for layer, kept in zip(net.layers(), [inputs, 6, 5, 3], strict=True):
+        silence_rows(layer, layer.reads >= kept)
+    return remove_dead(net)
+
+
+def with_likelihood(make):
+    return lambda seed: BayesResNet(5, 8, likelihood=make(), seed=seed)
+
+
+NETWORKS = {
+    **{prior: partial(BayesResNet, 5, 8, 3, prior) for prior in ("fixed", "ard", "add", "ard-add")},
+    **{h.name: partial(BayesResNet, 5, 8, hyperprior=h) for h in (HalfCauchy(0.3), InverseGamma(2.0, 0.1))},
+    "no block": partial(BayesResNet, 5, 8, 1),
+    "pruned": pruned,
+    "pruned to no input": partial(pruned, inputs=0),
+    "fixed noise": with_likelihood(partial(GaussianNoise, learn=False)),
+    "gamma noise": with_likelihood(partial(GammaNoise, 70)),
+    "input-dependent noise": with_likelihood(InputDependentNoise),
+    "classes": with_likelihood(partial(Categorical, 3)),
+    "gaussian": partial(HorseshoeNet, 5, 8, 2, "gaussian"),
+    **{
+        f"{prior} {family}": partial(HorseshoeNet, 5, 8, 1, prior, family)
+        for prior, family in product(["horseshoe", "regularized-horseshoe"], FAMILIES)
+    },
+    "dropout": partial(DropoutNet, 5, 8, decay=0.01),
+    "vmg": partial(VMGNet, 5, 70, 8, pseudo=3),
+    "vmg without pseudo-data": partial(VMGNet, 5, 70, 8, pseudo=0),
+}
+
+
+def stack_of(name):
+    data = some_data(weighted=True)
+    if name == "classes":
+        data = TrainingSet(data.x, np.arange(len(data)) % 3, data.weights)
+    return [NETWORKS[name](seed=seed) for seed in range(2)], data
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_replayed_step_is_the_plain_one(name, device):
+    nets, data = stack_of(name)
+    assert capturable(nets[0])
+    assert_replay_agrees(nets, data, device)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_host_has_no_part_in_a_step(name):
+    assert_steps_on_meta(*stack_of(name))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_chunk_may_be_longer_than_the_tables(device, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "TABLE_STEPS", 4)
+    assert_replay_agrees(*stack_of("ard-add"), device, steps=13)
+
+
+class Counting(BayesResNet):
+    calls = 0
+
+    def kl(self):
+        self.calls += 1
+        return super().kl() * self.calls
+
+
+class Swapping(BayesResNet):
+    def em_step(self):
+        super().em_step()
+        self.last.lam = self.last.lam.clone()
+
+
+class Reading(BayesResNet):
+    def kl(self):
+        return super().kl() if self.first.mu.isfinite().all() else 0
+
+
+class Copying(BayesResNet):
+    def kl(self):
+        return super().kl() * torch.tensor(1.0, device=self.first.mu.device)
+
+
+class Masking(BayesResNet):
+    def kl(self):
+        return super().kl() + self.first.mu[self.first.mu > 0].sum()
+
+
+@pytest.mark.parametrize("network", [Counting, Swapping, Reading, Copying, Masking])
+def test_the_comparison_notices_a_broken_rule(network):
+    error, words = (AssertionError, None) if network in (Counting, Swapping) else (RuntimeError, "host")
+    with pytest.raises(error, match=words):
+        assert_replay_agrees([network(5, 8, seed=0)], some_data())
+
+
+def test_only_known_parts_are_recorded():
+    hooked, vouched = BayesResNet(5), Counting(5)
+    hooked.first.register_forward_hook(lambda *_: None)
+    vouched.capturable = True
+    own_prior = BayesResNet(5, hyperprior=type("Own", (LogUniform,), {"__module__": "mine"})())
+    own_noise = BayesResNet(5, likelihood=type("Own", (GaussianNoise,), {"__module__": "mine"})())
+    assert not any(map(capturable, [Counting(5), hooked, own_prior, own_noise]))
+    for net, kind in [(BayesResNet(5), GraphEngine), (vouched, GraphEngine), (Counting(5), TorchEngine)]:
+        assert type(gpu_engine([net], [some_data()], [0], CPU, 32)) is kind
+
+
+def test_a_failed_recording_falls_back_to_the_plain_engine():
+    net, chunk = Reading(5, 8, seed=0), next(plan(Schedule(3), 70, [0], 3))
+    net.capturable = True
+    expected = TorchEngine([net], [some_data()], [0], CPU).run(chunk)
+    with pytest.warns(UserWarning, match="No CUDA graph"):
+        assert torch.equal(gpu_engine([net], [some_data()], [0], CPU, 32).run(chunk), expected)
+
+
+def tiny_profile():
+    profile = load_profile("quick")
+    sizes = {key: "20" for key in profile.text if key.endswith("steps")}
+    sizes |= {"add.epochs": "2", "dropout.search_epochs": "1", "pbp.passes": "1", "depth.seeds": "2"}
+    sizes |= {
+        "depth.blocks": "1",
+        "depth.grid": "0, 1",
+        "depth.sizes": "60",
+        "depth.targets": "linear, radial",
+    }
+    sizes |= {"add.width": "8", "toy.widths": "8", "toy.width": "8", "hs.wide_width": "8", "add.draws": "20"}
+    return replace(profile, text=profile.text | sizes, stand_in=True)
+
+
+@pytest.mark.parametrize(
+    "id, method, size",
+    [
+        ("add-fig4", "fixed", 4),  # splits x variances
+        ("add-depth", "em", 4),  # splits x targets
+        ("add-depth", "search", 4),
+        ("add-depth", "cross-validation", 4),
+        ("hs-width", "gaussian", 6),  # splits x starts
+        ("hs-uncertainty", "gaussian", 2),
+    ],
+)
+def test_a_job_for_a_gpu_gives_each_fit_what_it_gets_alone(id, method, size):
+    fits = [fit for fit in find_experiment(id).fits(tiny_profile()) if fit["method"] == method]
+    fits, table = [fits[i] for i in runner.group(fits, "cuda")[-1]], load_table("diabetes")
+    assert len(fits) == size
+    for fit, together in zip(fits, fits[0].task(Job(fits, table)), strict=True):
+        (alone,) = fit.task(Job([fit], table))
+        assert together.row == pytest.approx(alone.row, rel=1e-5)
+        assert_close(together.arrays, alone.arrays)
+
+
+def test_pbp_stays_on_the_cpu_and_says_so(monkeypatch):
+    devices, remarks = set(), []
+
+    def note_the_device(number, job):
+        devices.add((job.fits[0]["method"] == "pbp", job.device))
+        return number, [Outcome({}, {}) for _ in job.fits]
+
+    monkeypatch.setattr(runner, "run_job", note_the_device)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
+    results = Run(tiny_profile(), "cuda", jobs=1, say=remarks.append)(find_experiment("add-table1"))
+    assert devices == {(True, "cpu"), (False, "cuda")} and results.provenance["on_cpu"] == ["pbp"]
+    assert remarks == ["add-table1: no GPU version of pbp, so those fits run on the CPU."]
+
+
+def test_the_command_without_a_gpu_gives_a_plain_message(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["reproduce", "--device", "cuda", "--out", str(tmp_path / "out")]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "No CUDA GPU" in line and not (tmp_path / "out").exists()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NETWORKS)
+def test_on_a_gpu_a_step_never_waits_for_the_host(name):
+    nets, data = stack_of(name)
+    engine = GraphEngine(nets, [data] * 2, [0, 1], torch.device("cuda"), 32)
+    assert isinstance(engine.graph, torch.cuda.CUDAGraph)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        engine.graph.replay()
+        engine.step(engine.rows[0], engine.rates[0], engine.kl_weights[0])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("network", [BayesResNet, Reading, Masking])
+def test_on_a_gpu_any_network_trains_and_follows_its_seed(network):
+    start, state = network(5, 8, seed=0), torch.cuda.get_rng_state()
+    schedule = Schedule(300, learning_rate=0.01)
+    a, b, other = (train(copy.deepcopy(start), some_data(), schedule, s, device="cuda")[0] for s in (1, 1, 2))
+    assert_close(a[:20], b[:20])
+    assert a[0] != other[0] and a[-20:].mean() < a[:20].mean()
+    assert torch.equal(state, torch.cuda.get_rng_state())
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:No CUDA graph")
+@pytest.mark.parametrize("id", CATALOGUE)
+def test_on_a_gpu_every_experiment_runs(id):
+    results = Run(tiny_profile(), "cuda", jobs=1)(find_experiment(id))
+    assert results.provenance["hardware"] == torch.cuda.get_device_name()
+    assert "rmse" not in results.rows or np.isfinite(results.rows["rmse"].dropna()).all()
