@@ -30,7 +30,7 @@ from ..files import write_atomically
 from ..style import show
 from ..training.train import choose_device
 
-# %% ../../nbs/517_reproduce.ipynb #de4426a2
+# %% ../../nbs/517_reproduce.ipynb #ae274828
 @dataclass
 class Run:
     """How to run experiments. `say` receives remarks, and `progress` shows a bar on standard error."""
@@ -49,7 +49,9 @@ class Run:
             raise UserError("With --scheduler, the workers set how many fits run at once: drop --jobs.")
         self.cluster = None if self.scheduler is None else Cluster(self.scheduler, self.say)
         try:
-            self.device = str((self.cluster.choose_device if self.cluster else choose_device)(self.device))
+            self.device = (
+                self.cluster.choose_device(self.device) if self.cluster else str(choose_device(self.device))
+            )
         except UserError:
             self.close()
             raise
