@@ -6,10 +6,13 @@
 __all__ = ['MAX_CLASSES', 'check_output', 'choose_task', 'split_table', 'held_out_rows', 'score', 'fit_table', 'fit_record',
            'facts', 'account']
 
-# %% ../../nbs/708_fit_table.ipynb #2dd423d5
+# %% ../../nbs/708_fit_table.ipynb #00470734
+import atexit
+import gc
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -205,7 +208,18 @@ def _verdict(s: Mapping[str, float]) -> str:
     text += " The linear model did as well or better." * (s[f"linear_{loss}"] <= s[loss])
     return text + " So few rows give only a rough guide." * (s["rows"] < 30)
 
-# %% ../../nbs/708_fit_table.ipynb #d97f3c38
+# %% ../../nbs/708_fit_table.ipynb #bad760e0
+@contextmanager
+def _quick_exit_after_ctrl_c() -> Iterator[None]:
+    """Most of the wait after Ctrl-C is Python's last search for garbage among the libraries. Spare it that."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        atexit.register(gc.freeze)
+        raise
+
+
+@_quick_exit_after_ctrl_c()
 def fit_table(
     data: Path,
     target: str,

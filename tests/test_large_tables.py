@@ -1,0 +1,136 @@
+"""Large tables: no needless copy, a fit that stops when asked, and a manual that matches the stored run."""
+
+import json
+import signal
+import threading
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.exceptions import NotFittedError
+
+from add_nbs import BNNRegressor, LogUniform
+from add_nbs.experiments import large_tables
+from add_nbs.tabular import ensembles, members
+from add_nbs.tabular.ensembles import mean_and_scale, side_by_side
+from add_nbs.tabular.members import Design, fit_member
+from add_nbs.training.pruning import Judge
+from add_nbs.training.schedules import Schedule, TrainingSet
+
+TOP = Path(__file__).parents[1]
+TINY = dict(depth=2, width=8, members=2, steps=200, random_state=0)
+X, Y, _ = large_tables.friedman(200, 5, seed=0)
+PATIENCE = 120  # seconds, so that a broken test fails and does not hang
+
+
+def test_the_manual_shows_the_stored_run():
+    record = json.loads((TOP / large_tables.RESULTS).read_text())
+    page = (TOP / large_tables.PAGE).read_text(encoding="utf-8")
+    assert record["cases"] and page == large_tables.updated(page, record)
+
+
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux")
+def test_each_case_is_stored_as_it_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr(large_tables, "_in_a_new_process", lambda function, *arguments: function(*arguments))
+    (page := tmp_path / large_tables.PAGE).parent.mkdir()
+    page.write_text(f"above\n{large_tables.START}\nstale\n{large_tables.END}\nbelow")
+    with pytest.raises(ValueError, match="members"):
+        large_tables.measure([(234, 6, {"members": 1, "steps": 50}), (99, 6, {"members": 0})], top=tmp_path)
+    [case] = json.loads((tmp_path / large_tables.RESULTS).read_text())["cases"]
+    assert case["rmse"] > case["noise"] > 0.8 and case["fit"]["peak_mb"] >= case["fit"]["before_mb"] > 0
+    text = page.read_text()
+    assert "| 234 | 6 | 1 |" in text and "stale" not in text and text.endswith("below")
+
+
+@pytest.mark.parametrize("rows", [None, np.arange(199, 0, -2)])
+def test_scaling_in_pieces_is_scaling(rows, monkeypatch):
+    monkeypatch.setattr(ensembles, "CELLS_PER_PIECE", 42)
+    x = np.c_[X, np.full(200, 3.0)]
+    before, chosen = x.copy(), x if rows is None else x[rows]
+    weights = np.linspace(1, 2, len(chosen))
+    mean, scale = mean_and_scale(x, weights, rows)
+    assert_allclose(mean, np.average(chosen, 0, weights))
+    assert_allclose(scale, [*np.sqrt(np.average((chosen - mean) ** 2, 0, weights))[:5], np.inf])
+    assert_allclose(ensembles._standardised(x, rows, mean, scale), (chosen - mean) / scale, rtol=1e-6)
+    assert_array_equal(x, before)
+
+
+def test_a_fit_makes_one_copy_of_the_table_and_a_prediction_none(monkeypatch):
+    monkeypatch.setattr(ensembles, "CELLS_PER_PIECE", 100_000)
+    x, y, _ = large_tables.friedman(100_000, 100, seed=0)
+    x, model = x.astype("f4"), BNNRegressor(**TINY | {"depth": 1, "width": 2, "steps": 4}, noise="constant")
+    model.fit(X, Y)  # the kernel's compilation is not to be counted
+    tracemalloc.start()
+    try:
+        model.fit(x, y)
+        assert tracemalloc.get_traced_memory()[1] < 1.75 * x.nbytes
+        tracemalloc.reset_peak()
+        model.predict(x[:20_000], return_std=True)
+        assert tracemalloc.get_traced_memory()[1] < 0.5 * x[:20_000].nbytes
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("prior", ["ard-add", "horseshoe"])
+def test_the_work_between_checks_is_bounded_and_changes_no_result(prior, monkeypatch):
+    design, data = Design(prior, LogUniform(), 2, 8, Schedule(300)), TrainingSet(X, X[:, 0])
+    whole, events, judge = fit_member(design, data, 0), [], Judge.log_likelihoods
+    monkeypatch.setattr(members, "WORK_BETWEEN_CHECKS", 2**18)
+    monkeypatch.setattr(Judge, "log_likelihoods", lambda *a: events.append("judge") or judge(*a))
+    cut = fit_member(design, data, 0, events.append, check=lambda: events.append("check"))
+    assert cut.elbo == whole.elbo
+    assert "judge" in events and all(events[i + 1] == "check" for i, e in enumerate(events) if e == "judge")
+    reports = {i: done for i, done in enumerate(events) if isinstance(done, int)}
+    assert all(events[i - 1] == "check" for i in reports)
+    assert np.diff([0, *reports.values()]).max() * 32 * cut.net.n_parameters() <= 2**18
+
+
+@pytest.fixture
+def ctrl_c():
+    """Sends the main thread a real SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+@pytest.mark.parametrize("phase", ["fit_members", "fit_noise"])
+def test_ctrl_c_ends_every_worker_and_leaves_no_model(phase, jobs, ctrl_c, monkeypatch):
+    model, first, outcomes = BNNRegressor(**TINY, n_jobs=jobs), threading.Lock(), []
+    original, ticks = getattr(ensembles, phase), threading.Event()
+
+    def interrupted(*arguments, **options):
+        if first.acquire(blocking=False):
+            ctrl_c()
+        with pytest.raises(InterruptedError):  # wait until the flag is up
+            for _ in range(100 * PATIENCE):
+                ticks.wait(0.01), (options.get("check") or arguments[-1])()
+        with pytest.raises(InterruptedError):
+            original(*arguments, **options)
+        outcomes.append(threading.current_thread())
+
+    monkeypatch.setattr(ensembles, phase, interrupted)
+    monkeypatch.setattr(ensembles, "GRACE", PATIENCE)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, Y)
+    assert 1 <= len(outcomes) <= jobs and not any(worker.is_alive() for worker in outcomes)
+    with pytest.raises(NotFittedError):
+        model.predict(X)
+
+
+def test_ctrl_c_does_not_wait_for_a_worker_that_cannot_check(ctrl_c):
+    release, ended = threading.Event(), threading.Event()
+    with pytest.raises(KeyboardInterrupt):
+        side_by_side([lambda check: (ctrl_c(), release.wait(PATIENCE), ended.set())])
+    assert not ended.is_set()
+    release.set()
+    assert ended.wait(PATIENCE)
+
+
+def test_an_error_in_one_task_is_raised_and_no_other_starts():
+    started = []
+    with pytest.raises(ZeroDivisionError):
+        side_by_side([lambda check: 1 / 0, started.append])
+    assert not started
