@@ -96,7 +96,7 @@ def claims(results: Results) -> list[Verdict]:
     rule = "log norm lower by 2 standard errors"
     return [
         verdict("Structured shrinks harder than factorised", rule, "stated", harder("structured")),
-        verdict("It shrinks more consistently", "a smaller spread over splits", "stated", steadier),
+        verdict("It shrinks more consistently", "a smaller spread over splits", "inferred", steadier),
         verdict(
             "It predicts about as well",
             "log-likelihood at most 0.1 lower",

@@ -20,6 +20,7 @@ from ..data.uci import DATASETS, MissingData, load_table
 from ..errors import UserError
 from .catalogue import CATALOGUE, find_experiment
 from .cluster import MACHINE, Cluster
+from .cover import COVER_SOURCES, cover
 from .experiment import Experiment, Results
 from .gallery import GALLERY_TITLE, findings, gallery, origin, picture, publish, tally
 from .reproduction_report import REPORT_TITLE, report
@@ -143,6 +144,13 @@ def report_of(out: Path) -> str:
     return report(entries, linked=(out / ".." / "nbs" / "map.ipynb").is_file())
 
 
+def _write_overviews(out: Path) -> Iterator[Path]:
+    if set(COVER_SOURCES) <= set(_stored_in(out)):
+        yield write_atomically(out / "cover.png", cover(*(load(id, out) for id in COVER_SOURCES)))
+    yield write_atomically(out / "README.md", gallery_of(out))
+    yield write_atomically(out / "report.md", report_of(out))
+
+
 def reproduce(ids: Sequence[str], run: Run, out: Path | None = None, pdf: bool = False) -> Iterator[Path]:
     """Run these experiments, or all if there are none. Yields each file as it is written."""
     experiments = [find_experiment(id) for id in ids or CATALOGUE]
@@ -157,8 +165,7 @@ def reproduce(ids: Sequence[str], run: Run, out: Path | None = None, pdf: bool =
             )
         yield from save(results, out)
         yield from publish(experiment, results, out, pdf)
-    yield write_atomically(out / "README.md", gallery_of(out))
-    yield write_atomically(out / "report.md", report_of(out))
+    yield from _write_overviews(out)
 
 
 def redraw(ids: Sequence[str], profile: str, out: Path | None = None, pdf: bool = False) -> Iterator[Path]:
@@ -175,8 +182,7 @@ def redraw(ids: Sequence[str], profile: str, out: Path | None = None, pdf: bool 
         if source != out:
             yield from save(results, out)
         yield from publish(experiment, results, out, pdf)
-    yield write_atomically(out / "README.md", gallery_of(out))
-    yield write_atomically(out / "report.md", report_of(out))
+    yield from _write_overviews(out)
 
 # %% ../../nbs/517_reproduce.ipynb #b35a6a8c
 def live(experiment: Experiment) -> Results:
