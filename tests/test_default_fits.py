@@ -46,7 +46,8 @@ def test_the_prior_does_not_flatten_a_wave(seed):
 
 def test_intervals_are_calibrated_and_the_two_spreads_are_apart():
     rng = np.random.default_rng(0)
-    model, (x, y) = BNNRegressor(random_state=0).fit(*line(rng, 500, 2, 1)), line(rng, 2000, 2, 1)
+    (x_seen, y_seen), (x, y) = line(rng, 500, 2, 1), line(rng, 2000, 2, 1)
+    model = BNNRegressor(random_state=0).fit(x_seen, y_seen)
     lower, upper = model.predict_interval(x, level=0.9)
     assert 0.86 <= np.mean((lower < y) & (y < upper)) <= 0.94
     assert np.mean(upper - lower) == pytest.approx(3.3, rel=0.1)
@@ -56,7 +57,7 @@ def test_intervals_are_calibrated_and_the_two_spreads_are_apart():
     few, many = small.predict_dist(grid), model.predict_dist(grid)
     np.testing.assert_allclose(few.model_std**2 + few.noise_std**2, few.std**2)
     assert many.model_std.mean() < few.model_std.mean()
-    assert many.noise_std.mean() == pytest.approx(1, rel=0.05)
+    assert many.noise_std.mean() == pytest.approx(np.std(y_seen - 2 * x_seen[:, 0]), rel=0.02)
 
 
 def test_noise_that_grows_is_found():

@@ -31,7 +31,7 @@ def widths():
 
 def depths():
     seconds = stored("add-depth").rows.groupby("method")["seconds"].mean()
-    yield f"{seconds['cv'] / seconds['search']:.0f} times as fast as cross-validation"
+    yield f"{seconds['cross-validation'] / seconds['search']:.0f} times as fast as cross-validation"
 
 
 def leaderboard():
@@ -57,7 +57,9 @@ def test_every_figure_is_that_of_the_stored_results():
     for phrase in [*widths(), *depths(), *leaderboard(), *speeds()]:
         assert phrase in text
         text = text.replace(phrase, "")
-    assert not re.findall(r"\d", text + re.sub(r"(Table|Figure) \d", "", section("Limits"))), "an unchecked figure"
+    assert not re.findall(r"\d", text + re.sub(r"(Table|Figure) \d", "", section("Limits"))), (
+        "an unchecked figure"
+    )
 
 
 @pytest.mark.parametrize(
@@ -75,7 +77,9 @@ def test_every_figure_is_that_of_the_stored_results():
 )
 def test_the_limits_agree_with_the_verdicts(id, claim, outcome):
     assert f"(figures/{id}.md)" in README.partition("## Limits")[2]
-    assert {v.outcome for v in find_experiment(id).claims(stored(id)) if re.match(claim, v.claim)} == {outcome}
+    assert {v.outcome for v in find_experiment(id).claims(stored(id)) if re.match(claim, v.claim)} == {
+        outcome
+    }
 
 
 def test_the_example_runs(capsys):

@@ -40,7 +40,7 @@ from ..networks.horseshoe import HorseshoeNet
 from ..style import COLOURS, SKY, panels
 
 # %% ../../nbs/210_hs_toy.ipynb #41dd1945
-LOW, HIGH = -11.5, -9.0  # ln b_g, and our first attempt
+LOW, HIGH = -11.5, -9.0  # ln b_g, and a start that is too high
 
 
 @torch.no_grad()
@@ -69,7 +69,7 @@ def fit_and_prune(job: Job) -> list[Outcome]:
 
 
 def fits(profile: Profile) -> list[Fit]:
-    """Each method at each number of rows, and the first attempt at one of them."""
+    """Each method at each number of rows, and the high start at one of them."""
     cases = [*product(METHODS, profile.counts("toy.sizes"), [LOW]), ("structured", 100, HIGH)]
     found, width = [], profile.count("toy.width")
     for method, rows, start in cases:

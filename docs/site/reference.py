@@ -138,7 +138,7 @@ def package_page(group: str, names: list[str]) -> Iterator[str]:
     yield "# Top-level modules" if group == "top-level" else f"# add_nbs.{group}"
     for name in names:
         module, found, notebook = read(name)
-        summary = (ast.get_docstring(module) or "").split("\n\n")[0]
+        summary = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", (ast.get_docstring(module) or "").split("\n\n")[0])
         yield f"## {escaped(name.removeprefix(group + '.'))} {{#{name}}}"
         yield f"{escaped(summary)} Explained in {notebook}."
         listed = next(

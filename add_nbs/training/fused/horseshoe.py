@@ -91,8 +91,8 @@ def _scale_gradient(scale: Record, c: float) -> float:
             e = CAP_RATE * exp(2 * (v - m))
             term, d_m, d_logvar = _CAP_CONSTANT - 2 * CAP_SHAPE * m - e, 2 * e - 2 * CAP_SHAPE, -2 * e * v
         else:
-            pi, soft = _sigmoid_and_softplus(2 * (v - m + scale.log_b))
-            term, d_m, d_logvar = math.log(2 / math.pi) + scale.log_b - m - soft, 2 * pi - 1, -2 * pi * v
+            chi, soft = _sigmoid_and_softplus(2 * (v - m + scale.log_b))
+            term, d_m, d_logvar = math.log(2 / math.pi) + scale.log_b - m - soft, 2 * chi - 1, -2 * chi * v
         half = 0.5 * scale.own_entropy
         terms += mask * (term + half * (LOG_2PI + 1 + logvar))
         store(scale.d_mean, k, mask * (d_value - c * d_m))
