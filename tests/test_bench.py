@@ -121,7 +121,7 @@ def test_a_gpu_is_timed_too_and_is_no_peer_of_one_core(pretend, monkeypatch):
     records = list(bench())
     on_gpu = [(r["engine"], r["models"], r["clock"], r["hardware"]) for r in records if r["device"] == "cuda"]
     assert on_gpu == [("torch", models, "wall", "A GPU") for models in (1, 20)]
-    assert set(step_table(records)["fastest other / fused"]) == {"**5.0**"}
+    assert set(step_table(records)["fastest other / fused"]) == {"**5.00**"}
 
 
 @pytest.mark.gpu
@@ -153,5 +153,5 @@ def test_a_new_run_changes_the_measured_part_only(pretend, tmp_path):
     picture, page = publish(tmp_path)
     new = page.read_text(encoding="utf-8")
     assert picture.read_bytes().startswith(b"\x89PNG")
-    assert "| structured horseshoe | 500 | 32 | 20 | 4.0 | 10.0 | 900 |  | **90.0** |" in new
+    assert "| structured horseshoe | 500 | 32 | 20 | 4.0 | 10.0 | 900 |  | **90.00** |" in new
     assert refreshed(new, stored_records(TOP)) == old

@@ -91,7 +91,7 @@ def step_table(records: Records) -> pd.DataFrame:
             cell = _micros(r["us_per_model_step"]) + " ‡" * r.get("in_turn", False) if r else ""
             row[_starred(name, records)] = cell
         others = [r["us_per_model_step"] for r in group.values() if r is not fused and r["device"] == "cpu"]
-        lead = f"**{min(others) / fused['us_per_model_step']:.1f}**" if fused and others else ""
+        lead = f"**{min(others) / fused['us_per_model_step']:.2f}**" if fused and others else ""
         rows.append(row | {"fastest other / fused": lead})
     return pd.DataFrame(rows)
 

@@ -52,7 +52,7 @@ def prepare(case: Case, rate: float = RATE) -> Trainer:
     (model, guide), next_rows = model_and_guide(case), batches(case)
     for declare_parameters in (model, guide):
         declare_parameters(torch.arange(case.batch))
-    elbo = pyro.infer.JitTraceMeanField_ELBO(ignore_jit_warnings=True)
+    elbo = pyro.infer.JitTrace_ELBO(ignore_jit_warnings=True)
     adam = torch.optim.Adam(dict(pyro.get_param_store().named_parameters()).values(), rate, fused=True)
 
     block = 10  # a trace is optimised during its first few steps, which belong to the first call
