@@ -43,12 +43,14 @@ def leaderboard():
 
 
 def speeds():
-    leads = step_table(stored_records(TOP)).query("width == 50")["fastest other / fused"]
-    leads = leads.str.strip("*").astype(float)
-    yield f"at width 50 is {leads.min():.1f} to {leads.max():.1f} times as fast"
+    table = step_table(stored_records(TOP)).query("network == 'ARD-ADD'")
+    leads, small = table.iloc[:, -1].str.strip("*").astype(float), table.eval("width == 50 and batch == 32")
+    yield f"at width 50 and batch 32 is {leads[small].min():.1f} to {leads[small].max():.1f} times as fast"
+    yield f"gain less: {leads[~small].min():.1f} to {leads[~small].max():.1f} times"
 
     cases = json.loads((TOP / large_tables.RESULTS).read_text())["cases"]
-    (fit,) = (case["fit"] for case in cases if (case["rows"], case["columns"]) == (10**6, 10))
+    ((fit, predict),) = ((c["fit"], c["predict"]) for c in cases if (c["rows"], c["columns"]) == (10**6, 10))
+    yield f"Predicting as many takes {predict['wall_seconds'] / 60:.1f} minutes"
     yield f"of 10 columns fit in {fit['wall_seconds'] / 60:.1f} minutes and {fit['peak_mb'] / 1000:.1f} GB"
 
 
