@@ -24,9 +24,10 @@ def section(title):
 
 def widths():
     rows = stored("hs-pruning").where(method="regularized-horseshoe")
-    tables = rows.groupby("dataset")[["units", "rmse", "rmse_pruned"]].mean()
+    rows = rows.assign(rise=rows["rmse_pruned"] / rows["rmse"] - 1)
+    tables = rows.groupby("dataset")[["units", "rise"]].mean()
     yield f"Of {rows['width'].max():.0f} units it keeps {tables.units.min():.0f} to {tables.units.max():.0f},"
-    yield f"by at most {(tables.rmse_pruned / tables.rmse - 1).max():.1%}"
+    yield f"by at most {tables.rise.max():.1%}"
 
 
 def depths():

@@ -119,7 +119,7 @@ def _entries(engines: Sequence[str], say: Callable[[str], None]) -> Iterator[tup
 def _origin(engine: str, device: str) -> dict[str, Any]:
     from add_nbs.experiments.results import environment
 
-    origin = environment(device) | {"clock": "processor" if device == "cpu" else "wall"}
+    origin: dict[str, Any] = environment(device) | {"clock": "processor" if device == "cpu" else "wall"}
     del origin["versions"]["scikit-learn"]
     origin["versions"] |= {name: version(name) for name in CONTENDERS[engine].packages}
     return origin

@@ -200,7 +200,8 @@ def measure(cases: Sequence[Case] = CASES, stops: bool = True, top: Path | None 
     """Measure these cases and the wait after Ctrl-C, in place of the run that the folder `top` holds."""
     if sys.platform != "linux":
         raise UserError("The peak memory is read from /proc, so this measurement needs Linux.")
-    top, record = top or project_folder(), environment() | {"cores": os.cpu_count(), "cases": [], "stops": []}
+    top = top or project_folder()
+    record: dict[str, Any] = environment() | {"cores": os.cpu_count(), "cases": [], "stops": []}
 
     def store(kind: str, entry: dict[str, Any]) -> None:
         record[kind].append(entry | {"load": round(os.getloadavg()[0], 1)})  # shows a busy computer
