@@ -47,7 +47,7 @@ def speeds():
     table = step_table(stored_records(TOP)).query("network == 'ARD-ADD'")
     leads, small = table.iloc[:, -1].str.strip("*").astype(float), table.eval("width == 50 and batch == 32")
     yield f"at width 50 and batch 32 is {leads[small].min():.1f} to {leads[small].max():.1f} times as fast"
-    yield f"gain less: {leads[~small].min():.1f} to {leads[~small].max():.1f} times"
+    yield f"larger steps it is {leads[~small].min():.1f} to {leads[~small].max():.1f} times"
 
     cases = json.loads((TOP / large_tables.RESULTS).read_text())["cases"]
     ((fit, predict),) = ((c["fit"], c["predict"]) for c in cases if (c["rows"], c["columns"]) == (10**6, 10))
