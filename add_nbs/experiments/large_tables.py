@@ -21,12 +21,14 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
 from ..data.metrics import rmse
 from ..errors import UserError
+from .gallery import markdown
 from .results import environment
 from .settings import project_folder
 from ..files import write_atomically
@@ -149,9 +151,8 @@ START, END = "<!-- generated: start -->", "<!-- generated: end -->"
 
 
 def _markdown(header: str, rows: list[list[Any]]) -> str:
-    lines = [header.split(";"), ["---"] * (header.count(";") + 1), *rows]
-    cells = ([f"{cell:,}" if isinstance(cell, int) else cell for cell in line] for line in lines)
-    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
+    cells = [[f"{cell:,}" if isinstance(cell, int) else cell for cell in row] for row in rows]
+    return markdown(pd.DataFrame(cells, columns=header.split(";")))
 
 
 def tables(record: dict[str, Any]) -> str:
