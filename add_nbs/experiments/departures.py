@@ -176,8 +176,8 @@ HORSESHOE_DEPARTURES = {
         ),
         Departure(
             "No start for the scales.",
-            "The layer's scale starts at its prior's, with large unit scales. This was our second attempt.",
-            "From the first start the pruning rule removed nothing. Both are in the results.",
+            "The layer's scale starts at its prior's, with large unit scales. We chose it after another start failed.",
+            "From that one the pruning rule removed nothing. Both are in the results.",
             "210_hs_toy",
         ),
         Departure(
