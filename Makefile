@@ -38,6 +38,7 @@ export: setup  # after editing a notebook
 	$(BIN)/ruff format nbs
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+	touch $(VENV)/installed  # the export rewrites pyproject.toml, which would start a new installation
 
 setup: $(VENV)/installed
 

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import time
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,7 @@ import torch
 
 from add_nbs.errors import UserError
 from add_nbs.experiments import bench as benchmark
-from add_nbs.experiments.bench import as_text, bench, case_of, measure
+from add_nbs.experiments.bench import ROUNDS, as_text, bench, case_of, turns
 from add_nbs.experiments.speed import jax_loop
 from add_nbs.experiments.speed.cases import ALL_CASES, Case, batches, first_weights, table
 from add_nbs.experiments.speed.isolation import isolated
@@ -75,19 +77,20 @@ def test_jax_takes_the_same_step_as_the_torch_engine(models):
 def test_only_a_peer_gets_the_better_way_to_train_many(monkeypatch, engine, stacked, expected, in_turn):
     timed = []
 
-    def time_case(engine, case, *_):
+    def timings(engine, case, *_):
         timed.append(case.models)
-        return {"us_per_model_step": 10 if case.models == 1 else stacked}
+        return repeat({"us_per_model_step": 10 if case.models == 1 else stacked})
 
-    monkeypatch.setattr(benchmark, "time_case", time_case)
-    _, many = measure(engine, [Case(), Case(models=20)], 0)
+    monkeypatch.setattr(benchmark, "timings", timings)
+    *_, many = turns(engine, [Case(models=20)], 0)
     assert (many["models"], many["us_per_model_step"], many.get("in_turn", False)) == (20, expected, in_turn)
-    assert timed == ([1] if engine == "pyro" else [1, 20])
+    assert timed == {"jax": [20, 1], "pyro": [1], "torch": [20]}[engine]
 
 
 @pytest.fixture
 def pretend(monkeypatch):
     """A benchmark in which nothing is timed, only JAX is installed, and torch.compile fails."""
+    order = []
 
     def isolated(function, engine, cases, least_seconds, device, variables):
         if engine == "torch.compile":
@@ -95,13 +98,33 @@ def pretend(monkeypatch):
         micros = {"fused": 10.0, "torch": 900.0, "jax": 50.0}[engine] if device == "cpu" else 1.0
         floor = dict(floor_us=4.0, peak_gflops=80.0) if engine == "fused" else {}
         for case in cases:
-            timing = dict(us_per_model_step=micros, compile_seconds=1.0, device=device)
-            yield dict(engine=engine, **case._asdict(), **timing, **floor)
+            for left in reversed(range(ROUNDS)):
+                order.append((case, engine))
+                timing = dict(us_per_model_step=micros + left, compile_seconds=1.0, device=device)
+                yield dict(engine=engine, **case._asdict(), **timing, **floor)
 
     monkeypatch.setattr(benchmark, "isolated", isolated)
     monkeypatch.setattr(benchmark, "find_spec", lambda name: name == "jax")
     monkeypatch.setattr(benchmark, "version", lambda name: "1.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    return order
+
+
+def test_the_contenders_take_turns_within_each_case(pretend):
+    list(bench())
+    field = ["fused", "torch", "jax"]
+    assert pretend == [(case, engine) for case in (Case(), Case(models=20)) for engine in field * ROUNDS]
+
+
+def test_a_process_sleeps_until_its_next_turn(tmp_path, monkeypatch):
+    (tmp_path / "stamps.py").write_text("import time\ndef two():\n    yield 0\n    yield time.time()")
+    monkeypatch.syspath_prepend(tmp_path)
+    process = isolated("stamps:two")
+    next(process)
+    time.sleep(0.1)
+    asked = time.time()
+    (stamp,) = process
+    assert stamp >= asked
 
 
 def test_absent_and_failing_peers_are_left_out_with_a_remark(pretend):

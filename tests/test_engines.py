@@ -164,5 +164,14 @@ def test_compilation_is_cached_between_runs():
     run_python(AGREE + "from add_nbs.training.fused.resnet import _run; assert not _run.stats.cache_misses")
 
 
-def test_the_kernel_is_right_on_a_processor_without_wide_vectors(tmp_path):
-    run_python(AGREE, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path))
+OTHER_TILES = """
+from numba.core import codegen, config
+config.CPU_FEATURES = "" if "+avx512f" in codegen.get_host_cpu_features() else "+avx512f"
+import add_nbs.training.simd.arrays
+config.CPU_FEATURES = ""
+"""
+
+
+def test_the_kernel_is_right_without_wide_vectors_and_with_the_tiles_of_another_processor(tmp_path):
+    wide = "assert_engines_agree(BayesResNet(5, 110, seed=0), some_data(rows=90), batch_size=80, steps=1)"
+    run_python(OTHER_TILES + AGREE + wide, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path))

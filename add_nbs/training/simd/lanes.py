@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['LANES', 'Vector', 'Address', 'Record', 'FLOATS', 'BITS', 'FLUSH_TINY', 'kernel', 'part', 'inlined', 'Lanes',
-           'shuffle', 'pointer', 'load', 'load_wide', 'get', 'get_index', 'store', 'put', 'put_index', 'buffer',
-           'padded', 'aligned', 'Records', 'fill', 'where', 'sqrt', 'total', 'as_bits', 'from_bits', 'to_float',
-           'lane_numbers', 'splat', 'at_least', 'swap_float_mode']
+           'shuffle', 'pointer', 'load', 'load_wide', 'get', 'get_index', 'get_word', 'store', 'put', 'put_index',
+           'put_word', 'buffer', 'padded', 'aligned', 'Records', 'fill', 'where', 'sqrt', 'total', 'as_bits',
+           'from_bits', 'to_float', 'lane_numbers', 'splat', 'at_least', 'swap_float_mode']
 
 # %% ../../../nbs/401_lanes.ipynb #b1677717
 import operator
@@ -179,6 +179,12 @@ def get_index(_: Any, address: Any, index: Any) -> Any:
 
 
 @intrinsic
+def get_word(_: Any, address: Any, index: Any) -> Any:
+    """One 64-bit integer, which takes the places `index` and `index + 1`."""
+    return _read(types.int64)
+
+
+@intrinsic
 def store(_: Any, address: Any, index: Any, value: Any) -> Any:
     """Write a vector, from `index` on."""
     return _write(value) if isinstance(value, Lanes) else None
@@ -194,6 +200,12 @@ def put(_: Any, address: Any, index: Any, value: Any) -> Any:
 def put_index(_: Any, address: Any, index: Any, value: Any) -> Any:
     """Write one 32-bit integer."""
     return _write(types.int32)
+
+
+@intrinsic
+def put_word(_: Any, address: Any, index: Any, value: Any) -> Any:
+    """Write one 64-bit integer."""
+    return _write(types.int64)
 
 
 @intrinsic(prefer_literal=True)

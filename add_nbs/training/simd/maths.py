@@ -78,10 +78,19 @@ def _mix32(z: Vector) -> Vector:
 
 
 @inlined
+def _first_round(key: np.uint64, first: int) -> Vector:
+    return _mix32((lane_numbers() + first) ^ key)
+
+
+@inlined
+def _second_round(key: np.uint64, bits: Vector) -> Vector:
+    return (to_float(_mix32(bits + (key >> np.uint64(32))) >> 1) + 0.5) * 2.0**-31
+
+
+@inlined
 def uniforms(key: np.uint64, first: int) -> Vector:
     """Numbers `first` to `first + 15` of a stream, uniform on (0, 1]."""
-    bits = _mix32(_mix32((lane_numbers() + first) ^ key) + (key >> np.uint64(32)))
-    return (to_float(bits >> 1) + 0.5) * 2.0**-31
+    return _second_round(key, _first_round(key, first))
 
 # %% ../../../nbs/402_lane_maths.ipynb #f9848498
 @inlined
@@ -103,7 +112,9 @@ def draw_normals(out: Address, n: int, seed: int, draw: int) -> None:
     """Fill `out` with `n` standard normal numbers, where `n` is a multiple of 16."""
     key, paired = stream_key(seed, draw), n - n % (2 * LANES)
     for i in range(0, paired, LANES):
-        store(out, i, uniforms(key, i))
+        store(out, i, _first_round(key, i))
+    for i in range(0, paired, LANES):
+        store(out, i, _second_round(key, as_bits(load(out, i))))
     for i in range(0, paired, 2 * LANES):
         store(out, i, _radius(load(out, i)))
     for i in range(0, paired, 2 * LANES):
