@@ -3,12 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: run test test-gpu lab docs wheel-check setup lint sync export
+.PHONY: run test test-gpu lab docs wheel-check setup kernels lint sync export
 
 run: setup  # every table and figure, in small
 	$(BIN)/add-nbs reproduce --profile quick
 
-test: lint sync  # pytest runs every notebook too
+test: setup  # pytest runs every notebook too
+	$(MAKE) --no-print-directory -j 2 kernels lint sync
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-gpu: setup  # fails without a CUDA device
@@ -25,6 +26,9 @@ docs: setup  # the site, into _docs/
 
 wheel-check: setup  # build the wheel, and use it outside the checkout
 	$(BIN)/python tests/check_wheel.py
+
+kernels: setup
+	$(BIN)/python tests/compile_kernels.py
 
 lint: setup
 	$(BIN)/ruff check .

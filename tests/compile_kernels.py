@@ -1,0 +1,14 @@
+"""Compile each kernel into numba's cache. Otherwise the test processes would compile it side by side."""
+
+from engine_checks import some_data
+
+from add_nbs import BayesResNet, HorseshoeNet
+from add_nbs.baselines import fused_dropout, fused_vmg  # noqa: F401 (importing one registers its kernel)
+from add_nbs.baselines.dropout import DropoutNet
+from add_nbs.baselines.vmg import VMGNet
+from add_nbs.training.schedules import Schedule
+from add_nbs.training.train import train
+
+if __name__ == "__main__":
+    for net in (BayesResNet(5), HorseshoeNet(5), DropoutNet(5, 8), VMGNet(5, 70, 8)):
+        train(net, some_data(), Schedule(1), engine="fused")
