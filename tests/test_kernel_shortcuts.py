@@ -38,7 +38,7 @@ def test_engines_agree_when_a_block_has_hardly_any_open_unit(open_units):
         (5, 300, 2, 144, (0, 0)),
         (5, 300, 2, 144, (0.1, 0.1)),
         (200, 97, 2, 20, (0, 0)),
-        (5, 131, 3, 40, (0.5, 0, 0.5)),  # the sparse product one way, and the dense one back
+        (5, 131, 3, 40, (0.5, 0, 0.5)),  # the dense product forward, and the sparse one back
     ],
     ids=str,
 )

@@ -151,7 +151,8 @@ def _forward(layer: Record, batch: int, seed: int, draw: int) -> None:
     means, spreads, noise, target = layer.m, layer.s2, layer.eps, layer.target
     sums, inputs = by_rows(means, spreads, batch), by_rows(layer.a, layer.a2, batch)
     weights = by_rows(layer.mu, layer.var, layer.stride)
-    _products(sums, weights, inputs, layer.active, n_active, layer.n_out, layer.n_in, layer.room)
+    room = layer.room if layer.first_block else 0
+    _products(sums, weights, inputs, layer.active, n_active, layer.n_out, layer.n_in, room)
     draw_normals(noise, layer.n_out * batch, seed, draw)
     threshold = 0.0 if layer.hidden else -np.inf
     for j in range(layer.n_out):
@@ -199,7 +200,8 @@ def _pass_down(layer: Record, batch: int) -> None:
     inputs, by_mean, by_spread, d_source = layer.a, layer.scratch, layer.a2, layer.d_source
     sums, d_sums = by_rows(by_mean, by_spread, batch), by_rows(layer.m, layer.s2, batch)
     weights = flipped(by_rows(layer.mu, layer.var, layer.stride))
-    _products(sums, weights, d_sums, layer.open, layer.n_open, layer.n_in, layer.n_out, layer.room)
+    room = layer.room if layer.hidden else 0
+    _products(sums, weights, d_sums, layer.open, layer.n_open, layer.n_in, layer.n_out, room)
     for i in range(layer.n_in):
         unit = get_index(layer.reads, i)
         for b in range(0, batch, LANES):
@@ -277,7 +279,7 @@ class FusedResNet(FusedFit):
         scratch, room = aligned(padded(widest), self.batch), room_to_turn(widest)  # the layers take turns
         return Records(
             self._layer(layer, source, target, layer is not net.last)
-            | {"scratch": scratch, "room": 0 if layer is net.first else room}
+            | {"scratch": scratch, "room": room, "first_block": layer in net.blocks[:1]}
             for layer, source, target in zip(net.layers(), sources, targets, strict=True)
         )
 

@@ -205,7 +205,7 @@ def transpose(out: Address, source: Address, m: int, n: int) -> None:
 
 @part
 def clear(out: Address, n: int) -> None:
-    """Set `n` floats to zero, where `n` is a multiple of 16."""
+    """Set `n` floats to zero, and the padding after them up to a whole vector."""
     for i in range(0, n, LANES):
         store(out, i, splat(0))
 
