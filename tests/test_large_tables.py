@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import NotFittedError
+from threadpoolctl import threadpool_limits
 
 from add_nbs import BNNRegressor, LogUniform
 from add_nbs.experiments import large_tables
@@ -134,3 +135,14 @@ def test_an_error_in_one_task_is_raised_and_no_other_starts():
     with pytest.raises(ZeroDivisionError):
         side_by_side([lambda check: 1 / 0, started.append])
     assert not started
+
+
+def test_the_scaling_does_not_depend_on_the_threads_of_the_linear_algebra():
+    """One bit of difference here is enough to end in another network."""
+    rng, found = np.random.default_rng(0), []
+    x = rng.random((100_000, 10))
+    for threads in (1, 2):
+        with threadpool_limits(threads):
+            scalings = [ensembles.mean_and_scale(values, np.ones(len(x))) for values in (x, x[:, 0])]
+        found.append(np.hstack([number for pair in scalings for number in pair]))
+    assert np.array_equal(*found)

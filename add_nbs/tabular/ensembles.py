@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import numpy as np
 from scipy.special import ndtri
+from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from ..errors import UserError
@@ -37,6 +38,7 @@ def _pieces(values: np.ndarray, rows: np.ndarray | None) -> Iterator[tuple[slice
         yield at, values[at].astype(float) if rows is None else values[rows[at]].astype(float, copy=False)
 
 
+@threadpool_limits.wrap(1, "blas")  # or the last bit, and so the model, would depend on the number of cores
 def mean_and_scale(
     values: np.ndarray, weights: np.ndarray, rows: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
