@@ -42,4 +42,5 @@ dependencies:
   - pip:
       - jax  # a peer of `add-nbs bench`; conda's build needs another libabseil than its PyTorch
       - nbdev>=3.3
+      - fastcore<2.3.34  # that release breaks execnb 0.3.4, with which nbdev runs notebooks
       - ngboost>=0.5  # for the leaderboard
