@@ -143,6 +143,6 @@ def test_the_scaling_does_not_depend_on_the_threads_of_the_linear_algebra():
     x = rng.random((100_000, 10))
     for threads in (1, 2):
         with threadpool_limits(threads):
-            scalings = [ensembles.mean_and_scale(values, np.ones(len(x))) for values in (x, x[:, 0])]
+            scalings = [mean_and_scale(values, np.ones(len(x))) for values in (x, x[:, 0])]
         found.append(np.hstack([number for pair in scalings for number in pair]))
     assert np.array_equal(*found)

@@ -97,7 +97,11 @@ ROUNDS = 7
 
 
 def _floor(engine: str, case: Case) -> dict[str, float]:
-    return import_module("add_nbs.experiments.speed.floor").floor(case) if engine == "fused" else {}
+    if engine != "fused":
+        return {}
+    from add_nbs.experiments.speed.floor import floor  # here, so that a peer's process loads no kernel
+
+    return floor(case)
 
 
 def turns(
@@ -107,8 +111,9 @@ def turns(
     for case in map(Case._make, cases):
         record = dict(engine=engine, **case._asdict(), device=device)
         record |= {"note": note} if (note := CONTENDERS[engine].note) else {}
-        sizes = [case.models] * (case.models == 1 or case.width <= CONTENDERS[engine].widest_stack)
-        sizes += [1] * (engine in PEERS and case.models > 1)
+        sizes = [case.models] if case.width <= CONTENDERS[engine].widest_stack else []
+        if engine in PEERS and 1 not in sizes:
+            sizes.append(1)  # one after another
         ways = {n: timings(engine, case._replace(models=n), least_seconds, device) for n in sizes}
         for _ in range(ROUNDS):
             found = [next(way) | ({"in_turn": True} if n < case.models else {}) for n, way in ways.items()]
