@@ -102,7 +102,7 @@ def gallery(entries: Sequence[tuple[Experiment, Results]]) -> str:
             f"## {experiment.title}\n\n{experiment.caption}\n\n![{experiment.title}]({id}.png)\n\n{link}"
         )
     note = "Minutes are the sum over an experiment's fits, each on one core. Some experiments share fits. "
-    note += "Wall time includes waiting for a busy computer, so it overstates the work."
+    note += "They are processor time, or on a GPU the time on the wall."
     table = markdown(pd.DataFrame(index, columns=["experiment", "what it shows", "claims", "minutes"]))
     pointer = "The [reproduction report](report.md) has every verdict and every departure from the sources."
     return "\n\n".join([GALLERY_TITLE, pointer, table, note, *sections]) + "\n"
