@@ -6,8 +6,13 @@ the package does not import torch.
 
 __version__ = "0.1.0"
 
+import sys
 from importlib import import_module
 from typing import Any
+
+from .moved import OldNames as _OldNames
+
+sys.meta_path.append(_OldNames())
 
 _HOMES = {
     "InverseGamma": "priors.hyperpriors",
@@ -15,9 +20,9 @@ _HOMES = {
     "LogUniform": "priors.hyperpriors",
     "BayesResNet": "networks.resnet",
     "HorseshoeNet": "networks.horseshoe",
-    "BNNRegressor": "tabular.estimators",
-    "BNNClassifier": "tabular.estimators",
-    "load": "tabular.estimators",
+    "BNNRegressor": "estimator.estimators",
+    "BNNClassifier": "estimator.estimators",
+    "load": "estimator.estimators",
     "load_uci": "data.uci",
     "standard_splits": "data.splits",
 }

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import tomllib
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -14,16 +15,17 @@ TOP = Path(__file__).parents[1]
 MODULES = sorted(
     ".".join(path.relative_to(TOP).with_suffix("").parts) for path in TOP.glob("add_nbs/**/[!_]*.py")
 )
-PLUMBING = {"errors", "files", "fingerprints", "style"}
+PLUMBING = {"errors", "files", "fingerprints", "moved", "style"}
 METHOD = {"priors", "networks", "training"}
 MAY_IMPORT = {
-    **dict.fromkeys([*PLUMBING, "data", "priors"], set()),
+    **dict.fromkeys([*PLUMBING, "data", "priors", "tables"], set()),
     "networks": {"priors"},
     "training": {"priors", "networks"},
     "baselines": METHOD | {"data"},
-    "tabular": METHOD | {"data"},
-    "experiments": METHOD | {"data", "baselines", "tabular"},
-    "cli": {"experiments", "tabular"},
+    "estimator": METHOD | {"tables"},
+    "commands": {"data", "estimator", "tables"},
+    "experiments": METHOD | {"data", "baselines", "estimator"},
+    "cli": {"commands", "estimator", "experiments"},
 }
 
 
@@ -32,6 +34,10 @@ def test_imports_run_one_way(module):
     package = module.split(".")[1]
     used = {name.split(".")[1] for name in imported_modules(module)} - {""}
     assert used <= MAY_IMPORT[package] | PLUMBING | {package}
+
+
+def test_no_modules_import_each_other():
+    TopologicalSorter({module: imported_modules(module) for module in MODULES}).prepare()  # or CycleError
 
 
 def test_imports_are_seen():

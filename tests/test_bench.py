@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from add_nbs.errors import UserError
-from add_nbs.experiments import bench as benchmark
-from add_nbs.experiments.bench import ROUNDS, as_text, bench, case_of, turns
-from add_nbs.experiments.speed import jax_loop
+from add_nbs.experiments.speed import bench as benchmark
+from add_nbs.experiments.speed import peers
+from add_nbs.experiments.speed.bench import ROUNDS, as_text, bench, case_of, turns
 from add_nbs.experiments.speed.cases import ALL_CASES, Case, batches, first_weights, table
 from add_nbs.experiments.speed.isolation import isolated
 from add_nbs.experiments.speed.page import publish, refreshed, step_table, stored_records
@@ -53,9 +53,9 @@ def test_jax_takes_the_same_step_as_the_torch_engine(models):
     )
     start = named(engine.net, lambda p: p)
     assert {k: w.shape[1:] for k, w in start.items()} == {k: w.shape for k, w in first_weights(case).items()}
-    states = [jax_loop.first_state({k: w[i] for k, w in start.items()}) for i in range(models)]
+    states = [peers.first_state({k: w[i] for k, w in start.items()}) for i in range(models)]
     state = jax.tree.map(lambda *leaves: np.stack(leaves), *states)
-    step = jax.jit(jax_loop.over_models(lambda *arguments: jax_loop.take_steps(*arguments, rate), models))
+    step = jax.jit(peers.over_models(lambda *arguments: peers.take_steps(*arguments, rate), models))
 
     for t in range(steps):
         momentum = state[1]

@@ -3,20 +3,20 @@
 import json
 import pkgutil
 import re
+from collections import Counter
 from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
+from nbdev.doclinks import nbglob
 
 from add_nbs.errors import UserError
 from add_nbs.experiments.catalogue import CATALOGUE, find_experiment
 from add_nbs.experiments.reproduce import redraw, report_of, stored
 
 TOP = Path(__file__).parents[1]
-NOTEBOOKS = sorted(TOP.glob("nbs/*.ipynb"))
-CHAPTERS = sorted(TOP.glob("nbs/[0-4]*.ipynb"))
+NOTEBOOKS = sorted(nbglob(TOP / "nbs", as_path=True))
 PAGES = [TOP / "README.md", TOP / "CONTRIBUTING.md", *TOP.glob("docs/**/*.md"), *TOP.glob("figures/*.md")]
-FOLDED = r"<details><summary>Answer</summary>\n\n\S.*?\n\n</details>"
 ABSOLUTE_PATH = r"(?<![\w.:/<>~)\]}])/[\w.-]+/[\w.-]+|\b[A-Z]:\\\w"
 
 
@@ -45,17 +45,18 @@ def relative_links(text):
 
 
 def test_the_book_is_found():
-    assert len(CHAPTERS) > 40 and len(PAGES) > len(CATALOGUE)
+    assert len(NOTEBOOKS) > 90 and len(PAGES) > len(CATALOGUE)
 
 
-@pytest.mark.parametrize("chapter", CHAPTERS, ids=lambda path: path.stem)
-def test_a_chapter_has_its_form(chapter):
-    text = prose(chapter)
-    assert re.match(r"# .+\n\n> [^$\n]+\?(\n|$)", "".join(cells(chapter)[0]["source"])), "no opening question"
-    assert "![" in text or any(kind.startswith("image/") for kind, _ in outputs(chapter)), "no picture"
-    assert re.findall(r"^## (.*)", text, re.M)[-2:] == ["What we learned", "Exercises"]
-    exercises = re.split(r"^\*\*\d\.\*\* ", text.partition("## Exercises")[2], flags=re.M)[1:]
-    assert [len(re.findall(FOLDED, exercise, re.S)) for exercise in exercises] in ([1, 1], [1, 1, 1])
+def test_no_folder_is_crowded():
+    files = [*NOTEBOOKS, *TOP.glob("add_nbs/**/*.py")]
+    assert [folder for folder, n in Counter(path.parent for path in files).items() if n > 20] == []
+
+
+def test_the_index_leads_to_every_notebook():
+    index = TOP / "nbs" / "index.ipynb"
+    linked = {(index.parent / link).resolve() for link in relative_links(prose(index))}
+    assert [path.name for path in NOTEBOOKS if path not in {index, *linked}] == []
 
 
 def test_links_are_seen():
@@ -80,21 +81,21 @@ def test_no_output_holds_an_absolute_path():
 
 
 def test_the_map_names_code_that_exists():
-    names = re.findall(r"`(\w+(?:\.\w+)+)`", prose(TOP / "nbs" / "map.ipynb"))
+    names = re.findall(r"`(\w+(?:\.\w+)+)`", prose(TOP / "nbs" / "reference" / "map.ipynb"))
     assert len(names) > 40
     for name in names:
         pkgutil.resolve_name(f"add_nbs.{name}")
 
 
 def test_the_map_names_tests_that_exist():
-    tests = re.findall(r"`(\w+\.py)::(\w+)`", prose(TOP / "nbs" / "map.ipynb"))
+    tests = re.findall(r"`(\w+\.py)::(\w+)`", prose(TOP / "nbs" / "reference" / "map.ipynb"))
     assert len(tests) > 20
     for file, name in tests:
         assert f"\ndef {name}(" in (TOP / "tests" / file).read_text(encoding="utf-8"), f"{file}::{name}"
 
 
 def test_the_map_has_every_experiment_and_numbered_equation():
-    text = prose(TOP / "nbs" / "map.ipynb")
+    text = prose(TOP / "nbs" / "reference" / "map.ipynb")
     assert [id for id in CATALOGUE if id.startswith(("add-", "hs-")) and f"`{id}`" not in text] == []
     assert re.findall(r"^\| eq\. (\d)", text, re.M) == list("123456789")
 

@@ -14,11 +14,11 @@ from test_reproduce import cached, numbers, tiny_settings
 from add_nbs.cli import main
 from add_nbs.data.uci import load_table
 from add_nbs.errors import DivergenceError, UserError
-from add_nbs.experiments.add_fits import resnet_fits, train_resnets
-from add_nbs.experiments.cluster import Cluster
-from add_nbs.experiments.experiment import Fit, Job, Outcome
-from add_nbs.experiments.runner import FitCache, run_fits
-from add_nbs.experiments.settings import load_profile
+from add_nbs.experiments.depth.fits import resnet_fits, train_resnets
+from add_nbs.experiments.harness.cluster import Cluster
+from add_nbs.experiments.harness.experiment import Fit, Job, Outcome
+from add_nbs.experiments.harness.runner import FitCache, run_fits
+from add_nbs.experiments.harness.settings import load_profile
 
 distributed = pytest.importorskip("distributed")
 SMALL = {"add.epochs": "10", "add.recipes": "paper", "dropout.search_epochs": "2", "pbp.passes": "1"}
@@ -111,7 +111,7 @@ def test_an_error_in_a_fit_comes_back_as_itself(cluster):
 
 def test_workers_with_other_code_are_refused(client, cluster):
     def pretend(other):
-        from add_nbs.experiments import cluster
+        from add_nbs.experiments.harness import cluster
         from add_nbs.fingerprints import code_digest
 
         cluster.code_digest = (lambda module: "other") if other else code_digest

@@ -12,8 +12,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from add_nbs.cli import main
-from add_nbs.tabular import layout
-from add_nbs.tabular.estimators import BNNRegressor, load
+from add_nbs.estimator.estimators import BNNRegressor, load
+from add_nbs.tables import layout
 
 TINY = ["--depth", 1, "--width", 6, "--members", 1, "--steps", 300, "--jobs", 1]
 

@@ -16,11 +16,11 @@ from add_nbs.baselines.dropout import DropoutNet
 from add_nbs.baselines.vmg import VMGNet
 from add_nbs.cli import main
 from add_nbs.data.uci import load_table
-from add_nbs.experiments import runner
 from add_nbs.experiments.catalogue import CATALOGUE, find_experiment
-from add_nbs.experiments.experiment import Job, Outcome
+from add_nbs.experiments.harness import runner
+from add_nbs.experiments.harness.experiment import Job, Outcome
+from add_nbs.experiments.harness.settings import load_profile
 from add_nbs.experiments.reproduce import Run
-from add_nbs.experiments.settings import load_profile
 from add_nbs.networks.horseshoe import FAMILIES, HorseshoeNet
 from add_nbs.networks.likelihoods import Categorical, GammaNoise, GaussianNoise, InputDependentNoise
 from add_nbs.networks.removal import remove_dead, silence_rows

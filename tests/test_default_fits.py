@@ -11,7 +11,7 @@ from sklearn.preprocessing import StandardScaler
 
 from add_nbs import BayesResNet, BNNClassifier, BNNRegressor
 from add_nbs.errors import DivergenceError
-from add_nbs.tabular.members import ESTIMATOR_PRIORS
+from add_nbs.estimator.members import ESTIMATOR_PRIORS
 from add_nbs.training.schedules import Batches, TrainingSet
 from add_nbs.training.torch_engine import TorchEngine
 

@@ -3,9 +3,9 @@
 import pytest
 
 from add_nbs import load
+from add_nbs.commands.fit_table import fit_table, split_table
 from add_nbs.errors import DataError, UserError
-from add_nbs.tabular.fit_table import fit_table, split_table
-from add_nbs.tabular.reading import read_table
+from add_nbs.tables.reading import read_table
 
 
 def split(tmp_path, lines):

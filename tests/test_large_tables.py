@@ -13,10 +13,10 @@ from sklearn.exceptions import NotFittedError
 from threadpoolctl import threadpool_limits
 
 from add_nbs import BNNRegressor, LogUniform
-from add_nbs.experiments import large_tables
-from add_nbs.tabular import ensembles, members
-from add_nbs.tabular.ensembles import mean_and_scale, side_by_side
-from add_nbs.tabular.members import Design, fit_member
+from add_nbs.estimator import ensembles, members
+from add_nbs.estimator.ensembles import mean_and_scale, side_by_side
+from add_nbs.estimator.members import Design, fit_member
+from add_nbs.experiments.speed import large_tables
 from add_nbs.training.pruning import Judge
 from add_nbs.training.schedules import Schedule, TrainingSet
 

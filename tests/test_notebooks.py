@@ -7,9 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from nbdev.doclinks import nbglob
 
 TOP = Path(__file__).parents[1]
-NOTEBOOKS = sorted(TOP.glob("nbs/*.ipynb"))
+NOTEBOOKS = sorted(nbglob(TOP / "nbs", as_path=True))
 
 
 @pytest.fixture(scope="session")
@@ -33,11 +34,12 @@ def run_notebook(shared_cache, tmp_path_factory):
         yield run
 
 
-def test_the_notebooks_are_found():
-    assert len(NOTEBOOKS) > 20
+def test_every_notebook_is_run():
+    on_disk = {path for path in TOP.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts}
+    assert set(NOTEBOOKS) == on_disk and len(NOTEBOOKS) > 90
 
 
-@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_notebook(notebook, run_notebook):
     passed, said = run_notebook(notebook)
     assert passed, said

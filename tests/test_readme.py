@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from add_nbs.experiments import large_tables
+from add_nbs.experiments.accuracy.leaderboard import means
 from add_nbs.experiments.catalogue import find_experiment
-from add_nbs.experiments.leaderboard import means
 from add_nbs.experiments.reproduce import stored
+from add_nbs.experiments.speed import large_tables
 from add_nbs.experiments.speed.page import step_table, stored_records
 
 TOP = Path(__file__).parents[1]

@@ -9,13 +9,13 @@ import pandas as pd
 import pytest
 from sklearn.exceptions import NotFittedError
 
+from add_nbs.commands import report
 from add_nbs.errors import UserError
-from add_nbs.tabular import report
-from add_nbs.tabular.estimators import BNNClassifier, BNNRegressor, load
-from add_nbs.tabular.members import ESTIMATOR_PRIORS
+from add_nbs.estimator.estimators import BNNClassifier, BNNRegressor, load
+from add_nbs.estimator.members import ESTIMATOR_PRIORS
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::UserWarning", "error::RuntimeWarning", "ignore::add_nbs.tabular.encoding.DataWarning"
+    "error::UserWarning", "error::RuntimeWarning", "ignore::add_nbs.estimator.encoding.DataWarning"
 )
 TINY = {"depth": 2, "width": 8, "members": 1, "steps": 200, "random_state": 0}
 AWKWARD = ["<script>alert(1)</script>", "cost $^{ in $", '面積" onload="x', "{{ 7 * 7 }} المدينة"]

@@ -14,12 +14,12 @@ import pandas as pd
 import pytest
 
 from add_nbs.cli import main, parser
-from add_nbs.experiments.add_fits import resnet_fits
 from add_nbs.experiments.catalogue import CATALOGUE, find_experiment
-from add_nbs.experiments.gallery import page
+from add_nbs.experiments.depth.fits import resnet_fits
+from add_nbs.experiments.harness.gallery import page
+from add_nbs.experiments.harness.runner import FitCache
+from add_nbs.experiments.harness.settings import load_profile
 from add_nbs.experiments.reproduce import gallery_of, stored
-from add_nbs.experiments.runner import FitCache
-from add_nbs.experiments.settings import load_profile
 
 TOP = Path(__file__).parents[1]
 TINY = {"add.datasets": "diabetes", "add.splits": "2", "add.epochs": "150", "add.tuned_steps": "1000"}
@@ -85,7 +85,7 @@ def test_files_are_named_and_can_be_redrawn_without_training(command, tmp_path, 
 
 
 def test_the_cache_tells_fits_apart_and_survives_damage(tmp_path):
-    from add_nbs.experiments.experiment import Outcome
+    from add_nbs.experiments.harness.experiment import Outcome
 
     fit, other_split = resnet_fits(load_profile("quick"), "yacht", "add", "paper")[:2]
     FitCache().save(fit, Outcome({"rmse": 1.0}, {}))

@@ -8,6 +8,7 @@ import pytest
 from links import faults, with_linked_files
 from pages import stage_notebook
 from reference import reference_pages
+from test_notebooks import NOTEBOOKS
 
 import add_nbs
 from add_nbs.cli import parser
@@ -25,7 +26,7 @@ def test_every_page_is_in_the_sidebar_once(tmp_path):
     home, *sections = make_site.sidebar(titles)
     listed = [home["href"], *(page["href"] for section in sections for page in section["contents"])]
     assert sorted(listed) == sorted(titles)
-    assert {f"nbs/{path.name}" for path in make_site.TOP.glob("nbs/*.ipynb")} < set(listed)
+    assert {path.relative_to(make_site.TOP).as_posix() for path in NOTEBOOKS} < set(listed)
 
 
 def test_a_notebook_keeps_its_text_code_and_outputs_and_is_not_run(tmp_path):

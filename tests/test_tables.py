@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from add_nbs.errors import UserError
-from add_nbs.tabular import encoding, layout
-from add_nbs.tabular.encoding import DataWarning, Encoder
-from add_nbs.tabular.reading import read_table
+from add_nbs.estimator import encoding
+from add_nbs.estimator.encoding import DataWarning, Encoder
+from add_nbs.tables import layout
+from add_nbs.tables.reading import read_table
 
 CLEAN = pd.DataFrame(
     {

@@ -12,11 +12,10 @@ from torch.testing import assert_close
 
 from add_nbs.baselines import vmg
 from add_nbs.baselines.fused_vmg import FusedVMG
-from add_nbs.baselines.vmg import VMGNet
-from add_nbs.baselines.vmg_fit import DECAY, fit_vmg
+from add_nbs.baselines.vmg import DECAY, VMGNet, fit_vmg
 from add_nbs.data.splits import standard_split
 from add_nbs.errors import UserError
-from add_nbs.experiments.scoring import score_networks
+from add_nbs.experiments.harness.scoring import score_networks
 from add_nbs.networks.base import draw_outputs, stack
 from add_nbs.networks.likelihoods import InputDependentNoise
 from add_nbs.training.schedules import Schedule, TrainingSet

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from links import faults, with_linked_files
+from nbdev.doclinks import nbglob
 from pages import stage_markdown, stage_notebook
 from reference import reference_pages
 
@@ -24,12 +25,15 @@ HERE = Path(__file__).resolve().parent
 TOP = HERE.parents[1]
 # A page joins the first section with a pattern that matches it, in the order of the patterns.
 SECTIONS = {
-    "Opening": ["nbs/0*"],
-    "1. Depth": ["nbs/1*"],
-    "2. The horseshoe": ["nbs/2*"],
-    "3. Your own data": ["nbs/3*"],
-    "4. The engine": ["nbs/4*"],
-    "Reference": ["nbs/notation.*", "nbs/pitfalls.*", "nbs/[!5-7]*"],
+    "The book": ["nbs/index.ipynb"],
+    "Start": ["nbs/start/*"],
+    "Depth": ["nbs/depth/*"],
+    "The horseshoe": ["nbs/horseshoe/*"],
+    "Experiments": ["nbs/results/depth/*", "nbs/results/horseshoe/*", "nbs/results/*/*"],
+    "Inside a fit": ["nbs/estimator/*"],
+    "Engines": ["nbs/engines/*"],
+    "Baselines": ["nbs/baselines/*"],
+    "Reference": ["nbs/reference/*"],
     "Results": [
         "figures/report.md",
         "figures/index.md",
@@ -38,9 +42,7 @@ SECTIONS = {
     ],
     "Manual": ["docs/*", "CONTRIBUTING.md"],
     "API and commands": ["api/*"],
-    "A. Foundations and the runner": ["nbs/5*"],
-    "B. Fits and peers": ["nbs/6*"],
-    "C. Tables and reports": ["nbs/7*"],
+    "Internals": ["nbs/internals/*/*"],
 }
 
 
@@ -51,8 +53,9 @@ def stage(folder: Path) -> dict[str, str]:
         for path in sorted(TOP.glob(pattern)):
             texts[path.relative_to(TOP).as_posix().replace("README", "index")] = path.read_text("utf-8")
     titles = {name: stage_markdown(text, folder / name) for name, text in (texts | reference_pages()).items()}
-    for path in sorted(TOP.glob("nbs/[!_.]*.ipynb")):
-        titles[f"nbs/{path.name}"] = stage_notebook(path, folder / "nbs" / path.name)
+    for path in sorted(nbglob(TOP / "nbs", as_path=True)):
+        name = path.relative_to(TOP).as_posix()
+        titles[name] = stage_notebook(path, folder / name)
     return titles
 
 

@@ -13,7 +13,7 @@ import add_nbs
 from add_nbs.cli import parser
 
 PACKAGE = Path(add_nbs.__file__).parent
-RETURNED = {"PredictiveDistribution": "tabular.distribution"}  # not imported by users, but handed to them
+RETURNED = {"PredictiveDistribution": "estimator.distribution"}  # not imported by users, but handed to them
 
 
 def escaped(text: str) -> str:
@@ -126,7 +126,7 @@ def public_page(groups: list[str]) -> Iterator[str]:
         "The modules behind them are listed by package: " + ", ".join(f"[{g}]({g}.md)" for g in groups) + "."
     )
     homes = add_nbs._HOMES | RETURNED
-    for name in sorted(homes, key=lambda name: not homes[name].startswith("tabular")):
+    for name in sorted(homes, key=lambda name: not homes[name].startswith("estimator")):
         module, found, notebook = read(homes[name])
         yield f"## {escaped(name)} {{#{name}}}"
         yield f"In `add_nbs.{homes[name]}`, and explained in {notebook}."
