@@ -9,6 +9,7 @@ __all__ = ['digest', 'derive_seed', 'imported_modules', 'code_digest']
 import ast
 import hashlib
 import json
+import re
 from functools import cache
 from importlib.resources import files
 from importlib.util import resolve_name
@@ -49,9 +50,10 @@ def imported_modules(module: str) -> set[str]:
 
 @cache
 def code_digest(module: str) -> str:
-    """A digest of `module` and of all that it imports from this package, directly or not."""
+    """A digest of `module` and of all that it imports or names as "module:object" in this package, directly or not."""
     found, waiting = set(), {module}
     while waiting:
         found.add(name := waiting.pop())
-        waiting |= imported_modules(name) - found
+        named = re.findall(r"'(add_nbs[\w.]+):\w+'", ast.dump(_tree(name)))  # as in the table of kernels
+        waiting |= {*imported_modules(name), *named} - found
     return digest([ast.dump(_tree(name)) for name in sorted(found)])

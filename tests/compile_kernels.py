@@ -3,7 +3,6 @@
 from engine_checks import some_data
 
 from add_nbs import BayesResNet, HorseshoeNet
-from add_nbs.baselines import fused_dropout, fused_vmg  # noqa: F401 (importing one registers its kernel)
 from add_nbs.baselines.dropout import DropoutNet
 from add_nbs.baselines.vmg import VMGNet
 from add_nbs.training.schedules import Schedule

@@ -71,8 +71,8 @@ def test_the_protocol_alone_brings_in_the_kernel():
 import numpy as np
 from add_nbs.baselines.dropout import fit_dropout
 from add_nbs.data.splits import standard_split
-from add_nbs.training import train
-del train.TorchEngine
+from add_nbs.training.torch_engine import TorchEngine
+del TorchEngine.run
 fit_dropout([standard_split(np.eye(20), np.arange(20), 0)], 0, [0.1], [1.0], 1, 1)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -22,7 +22,7 @@ from ..data.metrics import split_scores
 from ..data.splits import Split
 from ..errors import UserError, require_count, require_positive
 from ..fingerprints import derive_seed
-from ..networks.base import BayesianNetwork, Normal, draw_outputs
+from ..networks.base import BayesianNetwork, Normal, draw_outputs, require_width
 from ..networks.likelihoods import GaussianNoise
 from ..training.schedules import Schedule, TrainingSet, steps_per_epoch
 from ..training.train import train
@@ -86,8 +86,7 @@ class DropoutNet(BayesianNetwork):
         return list(cast(Iterator[Dense], self.dense))
 
     def forward(self, x: Tensor, normal: Normal = torch.randn_like) -> Tensor:
-        if x.shape[-1] != self.n_in:
-            raise UserError(f"This network takes {self.n_in} inputs, but x has shape {tuple(x.shape)}.")
+        require_width(x, self.n_in)
         h = x
         for i, layer in enumerate(self.layers()):
             h = h.relu() if i else h
@@ -127,9 +126,6 @@ def _log_likelihood(net: DropoutNet, split: Split, seed: int) -> float:
 def _train_together(
     fits: Sequence[tuple[DropoutNet, Split, int]], epochs: int, batch_size: int, device: str | torch.device
 ) -> None:
-    # Importing the kernel offers it to `train`. It needs `DropoutNet`, so it cannot be imported at the top.
-    from add_nbs.baselines.fused_dropout import FusedDropout  # noqa: F401
-
     data = {split: TrainingSet(split.x_train, split.y_train) for split in {fit[1] for fit in fits}}
     groups = defaultdict(list)
     for net, split, seed in fits:

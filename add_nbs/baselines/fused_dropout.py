@@ -33,7 +33,6 @@ from add_nbs.training.simd.lanes import (
     where,
 )
 from ..training.simd.maths import draw_normals
-from ..training.train import KERNELS
 
 # %% ../../nbs/baselines/04_fused_dropout.ipynb #abf2439d
 @part
@@ -128,6 +127,3 @@ class FusedDropout(FusedFit):
             **self.learned(layer, "weight", "bias"),
             **{name: aligned(padded(n_in), self.batch) for name in ("a", "gate", "scratch")},
         }
-
-
-KERNELS.append(FusedDropout)

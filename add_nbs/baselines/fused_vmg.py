@@ -52,7 +52,6 @@ from add_nbs.training.simd.lanes import (
     where,
 )
 from ..training.simd.maths import draw_normals, exp
-from ..training.train import KERNELS
 
 # %% ../../nbs/baselines/05_fused_vmg.ipynb #3be61db8
 @inlined
@@ -358,6 +357,3 @@ class FusedVMG(FusedFit):
             "column_mask": (np.arange(Kp) < K).astype(np.float32),
             "kl_constant": kl_constant(PRIOR_SHAPE + D * K / 2),
         }
-
-
-KERNELS.append(FusedVMG)

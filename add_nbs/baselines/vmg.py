@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..data.splits import Split
 from ..errors import UserError, require_count, require_positive
-from ..networks.base import BayesianNetwork, Normal
+from ..networks.base import BayesianNetwork, Normal, require_width
 from ..networks.likelihoods import GammaNoise
 from ..training.schedules import Schedule, TrainingSet
 from ..training.train import train
@@ -180,14 +180,10 @@ class VMGNet(BayesianNetwork):
         return list(cast(Iterator[VMGLayer], self.dense))
 
     def forward(self, x: Tensor, normal: Normal = torch.randn_like) -> Tensor:
-        if x.shape[-1] != self.n_in:
-            raise UserError(f"This network takes {self.n_in} inputs, but x has shape {tuple(x.shape)}.")
+        require_width(x, self.n_in)
         for i, layer in enumerate(self.layers()):
             x = layer(x.relu() if i else x, normal)
         return x
-
-    def kl(self) -> Tensor:
-        return torch.stack([layer.kl() for layer in self.layers()]).sum(0) + self.likelihood.kl()
 
     @torch.no_grad()
     def constrain(self) -> None:

@@ -8,10 +8,10 @@ __all__ = ['rmse', 'mae', 'mixture_log_likelihood', 'coverage', 'scores', 'split
 # %% ../../nbs/internals/core/08_metrics.ipynb #cd20f6a0
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import ndtr
 
 from .splits import Split
 from ..errors import UserError, require_positive
+from ..mixture import Mixture
 
 # %% ../../nbs/internals/core/08_metrics.ipynb #f4052120
 def _numbers(name: str, values: ArrayLike) -> np.ndarray:
@@ -64,9 +64,7 @@ def mae(y: ArrayLike, means: ArrayLike) -> float:
 def mixture_log_likelihood(y: ArrayLike, means: ArrayLike, variances: ArrayLike) -> float:
     """The log of the mixture's density at each target, averaged over rows."""
     y, means, variances = _checked(y, means, variances)
-    log_density = -0.5 * ((y - means) ** 2 / variances + np.log(2 * np.pi * variances))  # (draws, n)
-    largest = log_density.max(axis=0)  # (n,)
-    return float(np.mean(largest + np.log(np.exp(log_density - largest).mean(axis=0))))
+    return float(Mixture(means, np.sqrt(variances)).log_prob(y).mean())
 
 # %% ../../nbs/internals/core/08_metrics.ipynb #0fba6c1b
 def coverage(y: ArrayLike, means: ArrayLike, variances: ArrayLike, level: float = 0.9) -> float:
@@ -75,8 +73,7 @@ def coverage(y: ArrayLike, means: ArrayLike, variances: ArrayLike, level: float 
     if level >= 1:
         raise UserError(f"level is a probability and must be below 1, such as 0.9, got {level!r}")
     y, means, variances = _checked(y, means, variances)
-    below = ndtr((y - means) / np.sqrt(variances)).mean(axis=0)  # (n,)
-    return float(np.mean(np.abs(below - 0.5) <= level / 2))
+    return float(np.mean(np.abs(Mixture(means, np.sqrt(variances)).cdf(y) - 0.5) <= level / 2))
 
 # %% ../../nbs/internals/core/08_metrics.ipynb #1fb42919
 def scores(y: ArrayLike, means: ArrayLike, variances: ArrayLike) -> dict[str, float]:

@@ -11,26 +11,11 @@ from numbers import Real
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.optimize.elementwise import find_root
-from scipy.special import logsumexp, ndtr, ndtri
 from torch import Tensor
 
 from ..errors import UserError, require_count
 from .predictor import Predictor
-
-# %% ../../nbs/estimator/05_distribution.ipynb #0d1ce4bd
-def _quantile(means: np.ndarray, sds: np.ndarray, q: float) -> np.ndarray:
-    if q > 0.5:  # the lower tail is the one that floats resolve well
-        return -_quantile(-means, sds, 1 - q)
-    centre, scale = means.mean(0), sds.mean(0)
-    means, sds = (means - centre) / scale, sds / scale
-    each = means + sds * ndtri(q)
-
-    def excess(y: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return ndtr((y - means[:, rows]) / sds[:, rows]).mean(0) - q
-
-    bracket, rows = (each.min(0) - 1e-6, each.max(0) + 1e-6), np.arange(len(centre))
-    return centre + scale * find_root(excess, bracket, args=(rows,), tolerances={"xatol": 1e-10}).x
+from ..mixture import Mixture
 
 # %% ../../nbs/estimator/05_distribution.ipynb #321c3375
 class PredictiveDistribution:
@@ -43,7 +28,7 @@ class PredictiveDistribution:
     def __len__(self) -> int:
         return len(self._x)
 
-    def _each(self, function: Callable[[np.ndarray, np.ndarray, slice], np.ndarray]) -> np.ndarray:
+    def _each(self, function: Callable[[Mixture, slice], np.ndarray]) -> np.ndarray:
         moments = np.empty((3, len(self))) if self._known is None else None
 
         def piece(x: Tensor, place: slice) -> np.ndarray:
@@ -51,7 +36,7 @@ class PredictiveDistribution:
             f, sd = means.numpy(), variances.sqrt().numpy()
             if moments is not None:
                 moments[:, place] = f.mean(0), f.std(0), np.sqrt((sd**2).mean(0))
-            return function(f, sd, place).T
+            return function(Mixture(f, sd), place).T
 
         answers = self._predictor.in_pieces(piece, self._x).T
         if moments is not None:
@@ -61,7 +46,7 @@ class PredictiveDistribution:
     @property
     def _moments(self) -> np.ndarray:
         if self._known is None:
-            self._each(lambda f, *_: f[:0])
+            self._each(lambda mixture, _: mixture.means[:0])
         assert self._known is not None
         return self._known
 
@@ -96,22 +81,19 @@ class PredictiveDistribution:
     def log_prob(self, y: ArrayLike) -> np.ndarray:
         """The log density at `y`, (n,)."""
         t = self._targets(y)
-        logs = self._each(
-            lambda f, sd, at: logsumexp(-0.5 * ((t[at] - f) / sd) ** 2 - np.log(sd), 0) - np.log(len(f))
-        )
-        return logs - np.log(2 * np.pi) / 2
+        return self._each(lambda mixture, at: mixture.log_prob(t[at]))
 
     def cdf(self, y: ArrayLike) -> np.ndarray:
         """The probability of a target below `y`, (n,)."""
         t = self._targets(y)
-        return self._each(lambda f, sd, at: ndtr((t[at] - f) / sd).mean(0))
+        return self._each(lambda mixture, at: mixture.cdf(t[at]))
 
     def quantile(self, q: ArrayLike) -> np.ndarray:
         """The quantile `q`, (n,), or for a list of k quantiles, (k, n)."""
         levels = np.asarray(q, dtype=float)
         if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
             raise UserError(f"q must be a number between 0 and 1, or a list of them; got {q!r}")
-        found = self._each(lambda f, sd, _: np.stack([_quantile(f, sd, level) for level in levels.ravel()]))
+        found = self._each(lambda mixture, _: np.stack([*map(mixture.quantile, levels.ravel())]))
         return found if levels.ndim else found[0]
 
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
@@ -126,8 +108,8 @@ class PredictiveDistribution:
         require_count("k", k)
         picks, noise = np.random.default_rng(random_state).spawn(2)
 
-        def draws(f: np.ndarray, sd: np.ndarray, _: slice) -> np.ndarray:
-            rows = np.arange(f.shape[1])
+        def draws(mixture: Mixture, _: slice) -> np.ndarray:
+            (f, sd), rows = mixture, np.arange(mixture.means.shape[1])
             chosen = (len(f) * picks.random((len(rows), k))).astype(int).T
             return f[chosen, rows] + sd[chosen, rows] * noise.standard_normal((len(rows), k)).T
 

@@ -87,6 +87,9 @@ def _restore(record: dict[str, Any], tensors: dict[str, Tensor]) -> Predictor:
             attribute,
             nn.Parameter(new) if isinstance(old, nn.Parameter) else new,
         )
+    for net in (module for module in predictor.modules() if isinstance(module, BayesResNet)):
+        for layer in net.layers()[1:]:
+            layer.n_in = len(net.first.writes)
     return predictor
 
 # %% ../../nbs/estimator/11_model_files.ipynb #873e5fa1

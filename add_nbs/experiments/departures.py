@@ -316,7 +316,7 @@ HORSESHOE_DEPARTURES = {
             "Experiments in reinforcement learning are only mentioned.",
             "We do not run them.",
             "The slides give no task, setting or result to test.",
-            "map",
+            "reference/map",
         ),
     ],
 }

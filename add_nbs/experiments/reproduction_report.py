@@ -78,7 +78,7 @@ def _claims(experiment: Experiment, results: Results, verdicts: Sequence[Verdict
 
 
 def _chapter(path: str, linked: bool) -> str:
-    name = path.rpartition("/")[2].partition("_")[2]
+    name = path.rpartition("/")[2].lstrip("0123456789_")
     return f"[{name}](../nbs/{path}.ipynb)" if linked else name
 
 

@@ -31,9 +31,13 @@ class Factorised(nn.Module):
         """The mean and standard deviation of `a @ beta`: (..., rows, D) -> (..., rows, K) twice."""
         return a @ self.mu, (a**2 @ self.logvar.exp() + TINY_VARIANCE).sqrt()
 
-    def kl(self) -> Tensor:
-        """KL[q(beta) || N(0, I)]."""
-        return gaussian_kl(self.mu, self.logvar, 1.0).sum((-2, -1))
+    def second_moments(self) -> Tensor:
+        """mu^2 + sigma^2 of each weight: how far from zero it can be."""
+        return self.mu**2 + self.logvar.exp()
+
+    def kl(self, prior_variance: Tensor | float = 1.0) -> Tensor:
+        """KL[q(beta) || N(0, prior_variance)]."""
+        return gaussian_kl(self.mu, self.logvar, prior_variance).sum((-2, -1))
 
     def sample(self, xi: Tensor | None, generator: torch.Generator | None = None) -> Tensor:
         """One draw of the matrix."""
@@ -107,7 +111,5 @@ class MatrixNormal(nn.Module):
         """Divide each of the vectors Psi, V and h by its length, if that is above 1."""
         for logs in (self.log_psi, self.log_v):
             logs.sub_(logs.exp().norm(dim=-1, keepdim=True).clamp_min(1).log())
-        self.log_psi.clamp_(
-            min=LEAST_LOG_PSI
-        )  # or an entry with no gradient would shrink until it underflowed
+        self.log_psi.clamp_(min=LEAST_LOG_PSI)  # or an entry with no gradient would underflow
         self.h.div_(self.h.norm(dim=-1, keepdim=True).clamp_min(1))

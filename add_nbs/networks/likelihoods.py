@@ -7,12 +7,13 @@ __all__ = ['LOG_2PI', 'LEAST_NOISE', 'Likelihood', 'GaussianNoise', 'GammaNoise'
 
 # %% ../../nbs/internals/core/10_likelihoods.ipynb #adf3eb21
 import math
+from collections.abc import Sequence
 
 import torch
 from scipy.special import digamma
 from torch import Tensor, nn
 
-from ..errors import require_count, require_positive
+from ..errors import UserError, require_count, require_positive
 
 # %% ../../nbs/internals/core/10_likelihoods.ipynb #f6c15249
 LOG_2PI = math.log(2 * math.pi)
@@ -35,6 +36,15 @@ class Likelihood(nn.Module):
         """The KL term of the likelihood's own parameters, if they have a posterior."""
         return 0.0
 
+    def _match(self, f: Tensor, y: Tensor) -> None:
+        rows = f.shape[-2] if f.dim() > 1 else 1
+        shape: Sequence[int] = getattr(y, "shape", ())
+        if f.shape[-1] != self.n_outputs or (min(rows, math.prod(shape)) > 1 and shape[-1] != rows):
+            raise UserError(
+                f"The outputs must be (..., rows, {self.n_outputs}) and the targets (..., rows), but they are "
+                f"{tuple(f.shape)} and {tuple(shape)}. Flatten a column of targets with y.ravel()."
+            )
+
 # %% ../../nbs/internals/core/10_likelihoods.ipynb #d7dbd0d8
 class GaussianNoise(Likelihood):
     """Gaussian noise of one variance, which starts at `variance` and stays there unless `learn`."""
@@ -45,6 +55,7 @@ class GaussianNoise(Likelihood):
         self.log_variance = nn.Parameter(torch.tensor([math.log(variance)]), requires_grad=learn)
 
     def log_prob(self, f: Tensor, y: Tensor) -> Tensor:
+        self._match(f, y)
         return -0.5 * (LOG_2PI + self.log_variance + (y - f[..., 0]) ** 2 * torch.exp(-self.log_variance))
 
     def variance(self, f: Tensor) -> Tensor:
@@ -83,6 +94,7 @@ class InputDependentNoise(Likelihood):
     n_outputs = 2
 
     def log_prob(self, f: Tensor, y: Tensor) -> Tensor:
+        self._match(f, y)
         variance = self.variance(f)
         return -0.5 * (LOG_2PI + variance.log() + (y - f[..., 0]) ** 2 / variance)
 
@@ -99,5 +111,12 @@ class Categorical(Likelihood):
         self.n_outputs = n_classes
 
     def log_prob(self, f: Tensor, y: Tensor) -> Tensor:
-        chosen = y[..., None] == torch.arange(self.n_outputs, device=f.device)
-        return (f.log_softmax(-1) * chosen).sum(-1)
+        self._match(f, y)
+        label = y.long().where(y == y.long(), -1)
+        logs, label = torch.broadcast_tensors(f.log_softmax(-1), label[..., None])
+        try:  # `gather` checks the labels without reading them into Python, which would make a GPU wait
+            return logs.gather(-1, label[..., :1])[..., 0]
+        except RuntimeError as error:
+            raise UserError(
+                f"A label must be a whole number from 0 to {self.n_outputs - 1}: {error}"
+            ) from error

@@ -31,14 +31,6 @@ def silence_block(block: BayesLinear, mean_output: Tensor | None = None) -> None
         block.bias[0] = mean_output
 
 # %% ../../nbs/depth/07_removal.ipynb #a8dccf26
-def _keep(layer: BayesLinear, rows: Tensor, columns: Tensor) -> None:
-    for name in ("mu", "logvar"):
-        setattr(layer, name, nn.Parameter(getattr(layer, name)[rows][:, columns]))
-    layer.bias = nn.Parameter(layer.bias[:, columns])
-    layer.lam, layer.offset = layer.lam[rows], layer.offset[:, rows]
-    layer.reads, layer.writes = layer.reads[rows], layer.writes[columns]
-
-
 def _pass_on_constant(block: BayesLinear, later: list[BayesLinear], width: int) -> None:
     constant = block.bias.new_zeros(1, width).index_add(-1, block.writes, block.bias.relu())
     for layer in later:
@@ -53,7 +45,7 @@ def remove_dead(net: BayesResNet) -> BayesResNet:
     read = torch.zeros_like(net.first.writes, dtype=torch.bool)
     for layer in reversed(net.layers()):
         columns = torch.ones_like(layer.writes, dtype=torch.bool) if layer is net.last else read[layer.writes]
-        _keep(layer, (layer.second_moments()[:, columns] > 0).any(-1), columns)
+        layer.keep((layer.second_moments()[:, columns] > 0).any(-1), columns)
         if layer is net.first:
             break
         if layer is net.last or len(layer.reads):
@@ -64,7 +56,7 @@ def remove_dead(net: BayesResNet) -> BayesResNet:
     number = read.cumsum(0) - 1
     net.blocks = nn.ModuleList(later[:-1])
     for layer in later:
-        layer.reads = number[layer.reads]
+        layer.reads, layer.n_in = number[layer.reads], int(read.sum())
     for layer in net.layers()[:-1]:
         layer.writes = number[layer.writes]
     return net

@@ -13,11 +13,12 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from ..errors import UserError, require_count, require_positive
-from .base import TINY_VARIANCE, BayesianNetwork, Normal
+from ..errors import require_count, require_positive
+from .base import TINY_VARIANCE, BayesianNetwork, Layer, Normal, PruningMap, require_width
+from .families import Factorised
 from .likelihoods import GaussianNoise, Likelihood
 from ..priors.hyperpriors import HyperPrior, as_hyperprior
-from ..priors.scales import check_prior, em_update, gaussian_kl, row_variance
+from ..priors.scales import RowPrior, check_prior
 
 # %% ../../nbs/depth/03_resnet.ipynb #f802d20b
 def sample_product(a: Tensor, mu: Tensor, logvar: Tensor, normal: Normal = torch.randn_like) -> Tensor:
@@ -26,14 +27,11 @@ def sample_product(a: Tensor, mu: Tensor, logvar: Tensor, normal: Normal = torch
     return mean + (variance + TINY_VARIANCE).sqrt() * normal(mean)
 
 # %% ../../nbs/depth/03_resnet.ipynb #89fa9d62
-class BayesLinear(nn.Module):
+class BayesLinear(Factorised, PruningMap, Layer):
     """A linear layer with a factorised Gaussian posterior, a point-estimate bias and a learned prior."""
 
     lam: Tensor
     tau: Tensor
-    offset: Tensor
-    reads: Tensor
-    writes: Tensor
 
     def __init__(
         self,
@@ -44,23 +42,27 @@ class BayesLinear(nn.Module):
         base_variance: float = 1.0,
         generator: torch.Generator | None = None,
     ) -> None:
-        super().__init__()
         check_prior(prior)
         require_positive("base_variance", base_variance)
-        self.prior, self.hyperprior, self.base_variance = (
-            prior,
-            as_hyperprior(hyperprior),
-            float(base_variance),
-        )
-        self.mu = nn.Parameter(torch.empty(n_in, n_out))
-        self.logvar = nn.Parameter(torch.empty(n_in, n_out))
-        self.bias = nn.Parameter(torch.zeros(1, n_out))
+        require_count("n_in", n_in, least=0)
+        require_count("n_out", n_out, least=0)
+        super().__init__(n_in, n_out, torch.Generator())  # `start` draws the means again
+        self.prior, self.hyperprior = prior, as_hyperprior(hyperprior)
+        self.base_variance, self.bias = float(base_variance), nn.Parameter(torch.zeros(1, n_out))
         self.register_buffer("lam", torch.ones(n_in))
         self.register_buffer("tau", torch.ones(1))
-        self.register_buffer("offset", torch.zeros(1, n_in))
-        self.register_buffer("reads", torch.arange(n_in))
-        self.register_buffer("writes", torch.arange(n_out))
+        self.map_all(n_in, n_out)
         self.start(math.sqrt(3 / max(n_in, 1)), logvar=-10.0, generator=generator)
+
+    @property
+    def weights(self) -> Factorised:
+        """The posterior family. Its tensors are the layer's own."""
+        return self
+
+    @property
+    def group_prior(self) -> RowPrior:
+        """Which weights share a variance, and its hyper-prior."""
+        return RowPrior(self.prior, self.hyperprior, self.base_variance)
 
     @torch.no_grad()
     def start(self, spread: float, logvar: float, generator: torch.Generator | None = None) -> None:
@@ -69,29 +71,32 @@ class BayesLinear(nn.Module):
         self.logvar.fill_(logvar)
 
     def forward(self, h: Tensor, normal: Normal = torch.randn_like) -> Tensor:
-        a = h if h.shape[-1] == len(self.reads) else h.index_select(-1, self.reads)
-        return sample_product(a + self.offset, self.mu, self.logvar, normal) + self.bias
-
-    def second_moments(self) -> Tensor:
-        """mu^2 + sigma^2 of each weight: how far from zero it can be."""
-        return self.mu**2 + self.logvar.exp()
+        return sample_product(self.read(h), self.mu, self.logvar, normal) + self.bias
 
     @torch.no_grad()
     def em_step(self) -> None:
-        """Set the prior's factors to their closed-form optimum."""
         if self.mu.numel():
-            M_rows = self.second_moments().sum(-1) / self.base_variance  # (..., n_in, n_out) -> (..., n_in)
-            lam, tau = em_update(self.prior, self.hyperprior, M_rows, len(self.writes), self.lam, self.tau)
+            squares = self.second_moments().sum(-1)  # (..., n_in, n_out) -> (..., n_in)
+            lam, tau = self.group_prior.update(squares, len(self.writes), self.lam, self.tau)
             self.lam.copy_(lam)
             self.tau.copy_(tau)
 
     def prior_variance(self) -> Tensor:
         """The prior variance of each row's weights: (..., n_in)."""
-        return self.base_variance * row_variance(self.lam, self.tau)
+        return self.group_prior.variance(self.lam, self.tau)
 
-    def kl(self) -> Tensor:
-        """KL[q(W) || p(W)] at the current factors."""
-        return gaussian_kl(self.mu, self.logvar, self.prior_variance()[..., None]).sum((-2, -1))
+    def kl(self) -> Tensor:  # type: ignore[override]
+        return super().kl(self.prior_variance()[..., None])
+
+    def sample(self, generator: torch.Generator | None = None) -> Tensor:  # type: ignore[override]
+        drawn = super().sample(None, generator)
+        rows = drawn.new_zeros(self.n_in or len(drawn), drawn.shape[1]).index_copy(0, self.reads, drawn)
+        return torch.cat([rows, self.bias + self.offset @ drawn])
+
+    def keep(self, rows: Tensor, columns: Tensor) -> None:
+        super().keep(rows, columns)
+        self.bias, self.lam = nn.Parameter(self.bias[:, columns]), self.lam[rows]
+        self.offset, self.reads, self.writes = self.offset[:, rows], self.reads[rows], self.writes[columns]
 
     def extra_repr(self) -> str:
         prior = f"{self.prior}, {self.hyperprior}, s0^2={self.base_variance}"
@@ -122,11 +127,7 @@ class BayesResNet(BayesianNetwork):
         check_prior(prior)
         self.n_in, self.likelihood = n_in, likelihood or GaussianNoise()
         ends = "fixed" if prior == "fixed" else "ard"
-        shared = (
-            as_hyperprior(hyperprior),
-            base_variance,
-            torch.Generator(),
-        )  # `start` redraws the means below
+        shared = as_hyperprior(hyperprior), base_variance, torch.Generator()  # `start` redraws the means
         self.first = BayesLinear(n_in, width, ends, *shared)
         self.blocks = nn.ModuleList(BayesLinear(width, width, prior, *shared) for _ in range(depth - 1))
         self.last = BayesLinear(width, self.likelihood.n_outputs, ends, *shared)
@@ -149,17 +150,8 @@ class BayesResNet(BayesianNetwork):
             layer.start(spread or math.sqrt(3 / len(layer.reads) / share), logvar, generator)
 
     def forward(self, x: Tensor, normal: Normal = torch.randn_like) -> Tensor:
-        if x.shape[-1] != self.n_in:
-            raise UserError(f"This network takes {self.n_in} inputs, but x has shape {tuple(x.shape)}.")
+        require_width(x, self.n_in)
         h = self.first(x, normal).relu()
         for block in self.layers()[1:-1]:
-            added = block(h, normal).relu()
-            h = h + added if added.shape == h.shape else h.index_add(-1, block.writes, added)
+            h = block.add_to(h, block(h, normal).relu())
         return self.last(h, normal)
-
-    def em_step(self) -> None:
-        for layer in self.layers():
-            layer.em_step()
-
-    def kl(self) -> Tensor:
-        return torch.stack([layer.kl() for layer in self.layers()]).sum(0) + self.likelihood.kl()

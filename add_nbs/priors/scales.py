@@ -4,13 +4,15 @@
 
 # %% auto #0
 __all__ = ['PRIORS', 'FACTOR_FLOOR', 'VARIANCE_FLOOR', 'check_prior', 'gaussian_kl', 'update_lam', 'update_tau', 'em_update',
-           'row_variance']
+           'row_variance', 'RowPrior']
 
 # %% ../../nbs/depth/02_scale_updates.ipynb #32f2d879
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from ..errors import UserError
+from ..errors import require_choice
 from .hyperpriors import HyperPrior, LogUniform
 
 # %% ../../nbs/depth/02_scale_updates.ipynb #8e9c4be3
@@ -19,8 +21,7 @@ PRIORS = ("fixed", "ard", "add", "ard-add")
 
 def check_prior(name: str) -> None:
     """Refuse a name that is not one of `PRIORS`."""
-    if not isinstance(name, str) or name not in PRIORS:
-        raise UserError(f"prior must be one of {', '.join(PRIORS)}, got {name!r}")
+    require_choice("prior", name, PRIORS)
 
 # %% ../../nbs/depth/02_scale_updates.ipynb #c31600e8
 def gaussian_kl(mu: Tensor, logvar: Tensor, prior_variance: Tensor | float) -> Tensor:
@@ -70,3 +71,19 @@ VARIANCE_FLOOR = 1e-10
 def row_variance(lam: Tensor, tau: Tensor) -> Tensor:
     """The prior variance of each row's weights, in units of `s0^2`: (..., n_in)."""
     return (lam * tau).clamp_min(VARIANCE_FLOOR)
+
+# %% ../../nbs/depth/02_scale_updates.ipynb #f1dd8b5f
+class RowPrior(NamedTuple):
+    """The prior variance s0² λ_i τ on weight row i. `groups` is one of `PRIORS`, and `base_variance` is s0²."""
+
+    groups: str
+    hyperprior: HyperPrior
+    base_variance: float = 1.0
+
+    def variance(self, lam: Tensor, tau: Tensor) -> Tensor:
+        """The variance of each row's weights: (..., n_in)."""
+        return self.base_variance * row_variance(lam, tau)
+
+    def update(self, squares: Tensor, n_out: int, lam: Tensor, tau: Tensor) -> tuple[Tensor, Tensor]:
+        """The next `(lam, tau)`, given each row's sum of `n_out` second moments."""
+        return em_update(self.groups, self.hyperprior, squares / self.base_variance, n_out, lam, tau)

@@ -15,7 +15,7 @@ from ..fingerprints import derive_seed
 from ..networks.removal import remove_dead
 from ..networks.resnet import BayesResNet
 from .pruning import Judge, prune, without_each_block
-from .schedules import Schedule, TrainingSet
+from .schedules import Check, Schedule, TrainingSet, go_on
 from .train import train
 
 # %% ../../nbs/depth/09_depth_search.ipynb #044cf367
@@ -44,7 +44,10 @@ def search_depths(
 ) -> list[DepthSearch]:
     """One search from each untrained network, which is left as it is. `options` go to `train`."""
     nets = [copy.deepcopy(net) for net in nets]
-    judges = [Judge(rows, schedule.kl_weight, seed) for rows, seed in zip(data, seeds, strict=True)]
+    check = options.get("check", go_on)
+    judges = [
+        Judge(rows, schedule.kl_weight, seed, check=check) for rows, seed in zip(data, seeds, strict=True)
+    ]
     seen: list[dict[int, BayesResNet]] = [{} for _ in nets]
     while True:
         depth = nets[0].depth
@@ -58,13 +61,17 @@ def search_depths(
             remove_dead(max(without_each_block(n, j), key=j.elbo)) for n, j in zip(nets, judges, strict=True)
         ]
         schedule = replace(schedule, steps=retraining_steps, warmup=0.0)
-    return [_choose(*each, schedule.kl_weight) for each in zip(seen, data, seeds, strict=True)]
+    return [_choose(*each, schedule.kl_weight, check) for each in zip(seen, data, seeds, strict=True)]
 
 
-def _choose(nets: dict[int, BayesResNet], data: TrainingSet, seed: int, kl_weight: float) -> DepthSearch:
-    judge = Judge(data, kl_weight, seed, size=16_384)  # depths cannot share all their noise, so sample more
+def _choose(
+    nets: dict[int, BayesResNet], data: TrainingSet, seed: int, kl_weight: float, check: Check
+) -> DepthSearch:
+    judge = Judge(data, kl_weight, seed, 16_384, check)  # depths cannot share all their noise, so sample more
     elbos = {depth: judge.elbo(net) for depth, net in nets.items()}
-    return DepthSearch(nets, elbos, prune(nets[max(elbos, key=elbos.__getitem__)], data, kl_weight, seed))
+    return DepthSearch(
+        nets, elbos, prune(nets[max(elbos, key=elbos.__getitem__)], data, kl_weight, seed, check)
+    )
 
 
 def search_depth(

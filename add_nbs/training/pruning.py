@@ -19,23 +19,22 @@ from ..networks.horseshoe import HorseshoeNet
 from ..networks.removal import remove_dead, silence_block, silence_rows
 from ..networks.resnet import BayesLinear, BayesResNet
 from ..priors.scales import gaussian_kl
-from .schedules import TrainingSet
+from .schedules import Check, TrainingSet, go_on
 
 # %% ../../nbs/depth/08_pruning.ipynb #8dc19bbd
 class Judge:
     """Scores networks on one fixed sample of `size` rows of `data`, always with the same noise."""
 
-    def __init__(self, data: TrainingSet, kl_weight: float = 1.0, seed: int = 0, size: int = 4096) -> None:
+    def __init__(
+        self, data: TrainingSet, kl_weight: float = 1.0, seed: int = 0, size: int = 4096, check: Check = go_on
+    ) -> None:
         rng, n = np.random.default_rng(seed), len(data)
         rows = np.tile(np.arange(n), -(-size // n)) if n <= size else rng.choice(n, size, replace=False)
         self.x, self.y = torch.tensor(data.x[rows]), torch.tensor(data.y[rows])
         weights = data.weights[rows]
         self.weights = torch.tensor(weights * (data.size / max(weights.sum(), 1e-30)))  # they add up to N
-        self.kl_weight, self.generator, self.noise = (
-            kl_weight,
-            torch.Generator().manual_seed(seed),
-            dict[Any, Tensor](),
-        )
+        self.kl_weight, self.check = kl_weight, check
+        self.generator, self.noise = torch.Generator().manual_seed(seed), dict[Any, Tensor]()
 
     def _same_noise(self) -> Normal:
         used: list[Tensor] = []
@@ -50,6 +49,7 @@ class Judge:
 
     def log_likelihoods(self, net: BayesianNetwork) -> Tensor:
         """One draw of each sampled row's log-likelihood."""
+        self.check()
         return net.likelihood.log_prob(net(self.x, self._same_noise()), self.y)
 
     @torch.no_grad()
@@ -119,13 +119,15 @@ def _prune_rows(net: BayesResNet, judge: Judge) -> BayesResNet | None:
     return None
 
 # %% ../../nbs/depth/08_pruning.ipynb #a4ecc678
-def prune(net: Network, data: TrainingSet, kl_weight: float = 1.0, seed: int = 0) -> Network:
+def prune(
+    net: Network, data: TrainingSet, kl_weight: float = 1.0, seed: int = 0, check: Check = go_on
+) -> Network:
     """A copy of a trained network without its dead parts. Give the data and KL weight that trained it."""
     if isinstance(net, HorseshoeNet):
         return net.pruned()
     if not isinstance(net, BayesResNet):
         raise UserError(f"There is no pruning rule for a {type(net).__name__}.")
-    judge, small = Judge(data, kl_weight, seed), remove_dead(net).to("cpu", torch.float32)
+    judge, small = Judge(data, kl_weight, seed, check=check), remove_dead(net).to("cpu", torch.float32)
     while smaller := _prune_rows(small, judge) or _prune_a_block(small, judge):
         (small := remove_dead(smaller)).em_step()
     return cast(Network, small)

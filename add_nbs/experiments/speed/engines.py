@@ -14,10 +14,8 @@ from ...networks.base import BayesianNetwork
 from ...networks.horseshoe import HorseshoeNet
 from ...networks.likelihoods import GammaNoise
 from ...networks.resnet import BayesResNet
-from ...training.cuda_graphs import gpu_engine
+from ...training.engines import make_engine
 from ...training.schedules import Chunk
-from ...training.torch_engine import TorchEngine
-from ...training.train import FusedEngine
 
 # %% ../../../nbs/internals/bench/02_speed_engines.ipynb #34f0d1b8
 def networks(case: Case) -> list[BayesianNetwork]:
@@ -30,14 +28,9 @@ def networks(case: Case) -> list[BayesianNetwork]:
 
 def prepare(case: Case, rate: float = RATE, engine: str = "fused", device: str = "cpu") -> Trainer:
     """The engine "fused" or "torch", ready to run."""
-    fits = networks(case), [table()] * case.models, range(case.models)
-    runner: FusedEngine | TorchEngine
-    if engine == "fused":
-        runner = FusedEngine(*fits, case.batch)
-    elif device == "cpu":
-        runner = TorchEngine(*fits, torch.device(device))
-    else:
-        runner = gpu_engine(*fits, torch.device(device), case.batch)
+    runner = make_engine(
+        networks(case), [table()] * case.models, range(case.models), case.batch, engine, torch.device(device)
+    )
     next_rows, done = batches(case), 0
 
     def run(steps: int) -> float:
