@@ -42,6 +42,7 @@ export: setup  # after editing a notebook
 	$(BIN)/ruff format nbs
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+	rm -f add_nbs/_modidx.py  # an index for nbdev's own site builder, which we do not use
 	touch $(VENV)/installed  # the export rewrites pyproject.toml, which would start a new installation
 
 setup: $(VENV)/installed

@@ -11,7 +11,7 @@ TOP = Path(__file__).parents[1]
 
 def sources(top):
     found = [*top.glob("add_nbs/**/*.py"), *top.glob("nbs/**/*.ipynb")]
-    return {path.relative_to(top): path.read_bytes() for path in found}
+    return {path.relative_to(top): path.read_bytes() for path in found if path.name != "_modidx.py"}
 
 
 def out_of_sync():

@@ -21,7 +21,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
-from ..errors import DataError, UserError, require_count
+from ..errors import DataError, UserError, require_choice, require_count
 from .distribution import PredictiveDistribution
 from .encoding import Encoder
 from .ensembles import fit_ensemble
@@ -75,7 +75,7 @@ def _weights(sample_weight: Any, n_rows: int) -> np.ndarray:
     return weights
 
 # %% ../../nbs/estimator/09_estimators.ipynb #464a92e2
-class _BNN(BaseEstimator):
+class _Arguments(BaseEstimator):
     """A mixture of Bayesian networks that choose their own depth, width and inputs.
 
     Parameters
@@ -106,15 +106,6 @@ class _BNN(BaseEstimator):
     """
 
     task: str
-    _FOUND = (
-        "n_features_in_",
-        "n_rows_",
-        "target_name_",
-        "members_",
-        "n_parameters_",
-        "n_parameters_before_",
-        "metadata_",
-    )
 
     def __init__(
         self,
@@ -135,38 +126,33 @@ class _BNN(BaseEstimator):
         verbose: bool = False,
     ) -> None:
         self.prior, self.hyperprior, self.depth, self.width = prior, hyperprior, depth, width
-        self.members, self.steps, self.batch_size, self.learning_rate = (
-            members,
-            steps,
-            batch_size,
-            learning_rate,
-        )
+        self.members, self.steps = members, steps
+        self.batch_size, self.learning_rate = batch_size, learning_rate
         self.engine, self.noise, self.prune, self.device = engine, noise, prune, device
         self.n_jobs, self.random_state, self.verbose = n_jobs, random_state, verbose
 
+# %% ../../nbs/estimator/09_estimators.ipynb #062e30b6
+class _Designed(_Arguments):
     def check_arguments(self) -> None:
         """Refuse a bad choice of model, schedule or device now, before there is any data. `fit` does so too."""
         self._design(2, 2 if self.task == "classification" else None)
 
     def _design(self, n_rows: int, n_classes: int | None) -> Design:
-        noises = ("auto", "constant", "input-dependent")[: 2 if n_classes else 3]
-        for name, choices in {"prior": ESTIMATOR_PRIORS, "noise": noises, "prune": (True, False)}.items():
-            if getattr(self, name) not in choices:
-                raise UserError(
-                    f"{name} must be one of {', '.join(map(str, choices))}, got {getattr(self, name)!r}"
-                )
+        require_choice("prior", self.prior, ESTIMATOR_PRIORS)
+        require_choice("noise", self.noise, ("auto", "constant", "input-dependent")[: 2 if n_classes else 3])
+        if self.prune not in (True, False):
+            raise UserError(f"prune must be one of True, False, got {self.prune!r}")
         for name in ("depth", "width", "members"):
             require_count(name, getattr(self, name))
-        given = {
-            name: value
-            for name in ("steps", "batch_size", "learning_rate")
-            if (value := getattr(self, name)) != "auto"
-        }
+        sizes = {"steps": self.steps, "batch_size": self.batch_size, "learning_rate": self.learning_rate}
+        given: dict[str, Any] = {name: value for name, value in sizes.items() if value != "auto"}
         schedule = replace(default_schedule(n_rows, n_classes is not None), **given)
         hyperprior = as_hyperprior("log-uniform" if self.hyperprior == "auto" else self.hyperprior)
         model = self.prior, hyperprior, int(self.depth), int(self.width)
         return Design(*model, schedule, n_classes, self.prune, self.engine, str(choose_device(self.device)))
 
+# %% ../../nbs/estimator/09_estimators.ipynb #6d0297f0
+class _Fitting(_Designed):
     def _inputs(self, X: Any, fitting: bool = False) -> np.ndarray:
         if fitting:
             self.encoder_ = Encoder.fit(X) if isinstance(X, pd.DataFrame) else None
@@ -216,11 +202,8 @@ class _BNN(BaseEstimator):
         self.input_range_ = np.array([x.min(0), x.max(0)], float)
         self.n_parameters_ = sum(p.numel() for p in predictor.parameters())
         self.n_parameters_before_ = int(self.members) * design.network(x.shape[1], seed=0).n_parameters()
-        self.n_rows_, self.target_name_, self.predictor_ = (
-            len(x),
-            None if name is None else str(name),
-            predictor,
-        )
+        self.n_rows_, self.target_name_ = len(x), None if name is None else str(name)
+        self.predictor_ = predictor
         self.metadata_: dict[str, Any] = {}
         return self
 
@@ -239,6 +222,8 @@ class _BNN(BaseEstimator):
         x = self._checked(X)
         return self.predictor_.in_pieces(lambda rows, _: self.predictor_(rows), x)
 
+# %% ../../nbs/estimator/09_estimators.ipynb #2188e894
+class _Findings(_Fitting):
     @property
     def widths_(self) -> list[int]:
         """The live units of each hidden layer, in the member with the best ELBO."""
@@ -255,17 +240,10 @@ class _BNN(BaseEstimator):
         """What the fit found, as a dict that JSON can hold."""
         check_is_fitted(self)
         columns = self.encoder_.columns if self.encoder_ else [f"x{i}" for i in range(self.n_features_in_)]
-        found: dict[str, Any] = dict(
-            task=self.task,
-            target=self.target_name_,
-            rows=self.n_rows_,
-            prior=self.prior,
-            members=len(self.members_),
-        )
-        found |= dict(depth=self.depth_, widths=self.widths_, n_parameters=self.n_parameters_)
-        return (
-            found | {"relevance": dict(zip(columns, self.relevance_.tolist(), strict=True))} | self._extras()
-        )
+        found: dict[str, Any] = dict(task=self.task, target=self.target_name_, rows=self.n_rows_)
+        found |= dict(prior=self.prior, members=len(self.members_), depth=self.depth_, widths=self.widths_)
+        relevance = dict(zip(columns, self.relevance_.tolist(), strict=True))
+        return found | dict(n_parameters=self.n_parameters_, relevance=relevance) | self._extras()
 
     def _extras(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -278,17 +256,12 @@ class _BNN(BaseEstimator):
         unused = [name for name, value in ranked if value < 0.01]
 
         def some(words: list[str]) -> str:
-            return (", ".join(words[:12]) or "none") + (
-                f", and {len(words) - 12} more" if len(words) > 12 else ""
-            )
+            more = f", and {len(words) - 12} more" if len(words) > 12 else ""
+            return (", ".join(words[:12]) or "none") + more
 
         units = ", ".join(map(str, self.widths_))
         target = f" of {found['target']}" if found["target"] else ""
-        last = (
-            f"Noise: {found['noise']}."
-            if "noise" in found
-            else f"Classes: {some([*map(str, found['classes'])])}."
-        )
+        classes = some([*map(str, found.get("classes", []))])
         return "\n".join(
             [
                 f"{self.task.capitalize()}{target} from {self.n_rows_:,} rows, with the {self.prior} prior.",
@@ -296,10 +269,17 @@ class _BNN(BaseEstimator):
                 f"Parameters: {self.n_parameters_:,}, from {self.n_parameters_before_:,} at the start.",
                 f"Inputs by relevance: {some(used)}.",
                 f"Hardly or not used: {some(unused)}.",
-                last,
+                f"Noise: {found['noise']}." if "noise" in found else f"Classes: {classes}.",
             ]
         )
 
+# %% ../../nbs/estimator/09_estimators.ipynb #273f3639
+_FOUND = ["n_features_in_", "n_rows_", "target_name_", "members_", "metadata_"]
+_FOUND += ["n_parameters_", "n_parameters_before_"]
+_ARRAYS = ("relevance_", "classes_", "feature_names_in_", "input_range_")
+
+
+class _BNN(_Findings):
     def to_torch(self) -> Predictor:
         """A module of the pruned networks, from raw inputs to what `predict` or `predict_proba` gives.
 
@@ -318,16 +298,10 @@ class _BNN(BaseEstimator):
         if isinstance(self.random_state, np.random.RandomState):
             arguments["random_state"] = None
         arrays = {name: _array_record(getattr(self, name)) for name in _ARRAYS if hasattr(self, name)}
-        record = {
-            "task": self.task,
-            "arguments": arguments,
-            "encoder": self.encoder_ and self.encoder_.to_dict(),
-        }
-        found = {name: getattr(self, name) for name in self._FOUND}
+        encoder = self.encoder_ and self.encoder_.to_dict()
+        record = {"task": self.task, "arguments": arguments, "encoder": encoder}
+        found = {name: getattr(self, name) for name in _FOUND}
         return write_model(path, self.predictor_, record | {"found": found, "arrays": arrays})
-
-
-_ARRAYS = ("relevance_", "classes_", "feature_names_in_", "input_range_")
 
 
 def _array_record(array: np.ndarray) -> dict[str, Any]:
@@ -343,7 +317,7 @@ def _name(y: Any) -> Any:
 
 
 class BNNRegressor(RegressorMixin, _BNN):
-    __doc__ = _BNN.__doc__
+    __doc__ = _Arguments.__doc__
     task = "regression"
 
     def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
@@ -381,7 +355,7 @@ class BNNRegressor(RegressorMixin, _BNN):
 
 # %% ../../nbs/estimator/09_estimators.ipynb #e40c32f6
 class BNNClassifier(ClassifierMixin, _BNN):
-    __doc__ = _BNN.__doc__
+    __doc__ = _Arguments.__doc__
     task = "classification"
 
     def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
@@ -389,16 +363,11 @@ class BNNClassifier(ClassifierMixin, _BNN):
         self._forget()
         x = self._inputs(X, fitting=True)
         labels = _target(y, len(x))
-        if (
-            isinstance(y, pd.Series | pd.DataFrame)
-            and labels.dtype == object
-            and not isinstance(labels[0], str)
-        ):
+        is_text = labels.dtype == object and isinstance(labels[0], str)
+        if isinstance(y, pd.Series | pd.DataFrame) and labels.dtype == object and not is_text:
             labels = np.array(labels.tolist())  # pandas keeps booleans and whole numbers as objects too
-        if labels.dtype == object and isinstance(labels[0], str):
-            codes, distinct = pd.factorize(
-                labels
-            )  # to sort every row's text would be slow, and deaf to Ctrl-C
+        if is_text:  # to sort every row's text would be slow, and deaf to Ctrl-C
+            codes, distinct = pd.factorize(labels)
             self.classes_, ranks = np.unique(distinct, return_inverse=True)
             check_classification_targets(numbers := ranks[codes])
         else:
@@ -428,14 +397,11 @@ def load(path: str | Path) -> BNNRegressor | BNNClassifier:
         arguments = record["arguments"]
         if isinstance(arguments["hyperprior"], dict):
             arguments["hyperprior"] = build_hyperprior(arguments["hyperprior"])
-        model: Any = {"regression": BNNRegressor, "classification": BNNClassifier}[record["task"]](
-            **arguments
-        )
-        model.predictor_, model.encoder_ = (
-            predictor,
-            record["encoder"] and Encoder.from_dict(record["encoder"]),
-        )
-        vars(model).update({name: record["found"][name] for name in _BNN._FOUND})
+        kinds: dict[str, Any] = {"regression": BNNRegressor, "classification": BNNClassifier}
+        model = kinds[record["task"]](**arguments)
+        model.predictor_ = predictor
+        model.encoder_ = record["encoder"] and Encoder.from_dict(record["encoder"])
+        vars(model).update({name: record["found"][name] for name in _FOUND})
         arrays = record["arrays"]
         vars(model).update(
             {n: np.array(arrays[n]["values"], arrays[n]["dtype"]) for n in _ARRAYS if n in arrays}
