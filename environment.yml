@@ -40,6 +40,7 @@ dependencies:
   - setuptools>=77
   - sympy
   - pip:
+      - chardet>=7.8
       - jax  # a peer of `add-nbs bench`; conda's build needs another libabseil than its PyTorch
       - nbdev>=3.3
       - fastcore<2.3.34  # that release breaks execnb 0.3.4, with which nbdev runs notebooks

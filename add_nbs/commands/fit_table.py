@@ -56,6 +56,25 @@ def check_output(path: Path, *others: Path) -> None:
     if path.exists() and not os.access(path, os.W_OK):
         raise UserError(f"cannot write {path}: the file is read-only")
 
+# %% ../../nbs/internals/commands/02_fit_table.ipynb #01d52ac0
+def _check_request(
+    data: Path, out: Path, report: Path | None, task: str | None, settings: Mapping[str, Any]
+) -> None:
+    check_output(out, data)
+    if out.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
+        raise UserError(f"--out is the model file, not a table: name it {out.with_suffix('.safetensors')}")
+    if report:
+        check_output(report, data, out)
+        if report.suffix.lower() not in (".html", ".htm"):
+            raise UserError(f"--report is a web page: name it {report.with_suffix('.html')}")
+    if task not in (None, "regression", "classification"):
+        raise UserError(f"--task must be regression or classification, got {task!r}")
+    if not 0 <= settings["random_state"] < 2**32:
+        raise UserError(f"--seed must be from 0 to {2**32 - 1}, got {settings['random_state']}")
+    if settings.get("n_jobs") == 0:
+        raise UserError("--jobs must be at least 1, or -1 for one per core")
+    BNNRegressor(**settings).check_arguments()
+
 # %% ../../nbs/internals/commands/02_fit_table.ipynb #ac46120c
 MAX_CLASSES = 200
 
@@ -95,7 +114,7 @@ def _refuse_totals(y: pd.Series) -> None:
                 f"row {y.index[at]} holds the sum of {y.name!r} over the rows above: give --skip-rows {rows}"
             )
 
-
+# %% ../../nbs/internals/commands/02_fit_table.ipynb #4a9f933e
 def _doubts(table: Table, X: pd.DataFrame, y: pd.Series, task: str) -> list[str]:
     """Remarks on what was read as written, but may not have been meant."""
     notes = []
@@ -117,7 +136,7 @@ def _doubts(table: Table, X: pd.DataFrame, y: pd.Series, task: str) -> list[str]
         notes.append(f"Only one row has the class {listing(lone, 4)}: check its spelling.")
     return notes
 
-
+# %% ../../nbs/internals/commands/02_fit_table.ipynb #3fc4e807
 def split_table(
     table: Table, target: str, task: str | None
 ) -> tuple[pd.DataFrame, pd.Series, str, list[str]]:
@@ -191,7 +210,7 @@ def score(model: Any, X: pd.DataFrame, y: pd.Series, held: np.ndarray) -> dict[s
         scores[f"{prefix}log_loss"] = float(log_loss(truth, p, labels=model.classes_))
     return scores
 
-
+# %% ../../nbs/internals/commands/02_fit_table.ipynb #9a098252
 def _plain(value: float) -> str:
     return f"{value:,.0f}" if 1e3 <= value < 1e12 else f"{value:.4g}"
 
@@ -243,19 +262,16 @@ def fit_table(
     Encoder.fit(X)  # a table past the limits is refused before any training
     estimator = BNNRegressor if task == "regression" else BNNClassifier
     held, scores, held_out = held_out_rows(y, task, settings["random_state"]), None, None
+    verdict = "There are too few rows to hold any out, so the model has no score."
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # the notes count the gaps
-        if held.sum() >= 2 and _can_learn(X[~held]):
+        if held.sum() >= 2 and not all(why_idle(c, kind_of(c)) for _, c in X[~held].items()):
             say(f"Fitting a {task} model to {(~held).sum():,} rows, to score it on the other {held.sum():,}.")
             scoring = estimator(**settings).fit(X[~held], y[~held])
             scores = {"rows": int(held.sum()), **score(scoring, X, y, held)}
-            held_out = (scoring, X[held], y[held])
+            held_out, verdict = (scoring, X[held], y[held]), _verdict(scores)
         say(f"Fitting a {task} model to all {len(y):,} rows.")
         model: Any = estimator(**settings).fit(X, y)
-        verdict = (
-            _verdict(scores)
-            if scores
-            else "There are too few rows to hold any out, so the model has no score."
-        )
+        model.encoder_.notation = notation  # so that Python reads new rows as this file was read
         model.metadata_["fit"] = {
             "notes": notes + model.encoder_.notes,
             "held_out": scores,
@@ -270,29 +286,6 @@ def fit_table(
             write_report(report.resolve(), model, X, y, held_out=held_out, notes=[*notes, verdict])
             say(f"Wrote {report}.")
     return model
-
-
-def _check_request(
-    data: Path, out: Path, report: Path | None, task: str | None, settings: Mapping[str, Any]
-) -> None:
-    check_output(out, data)
-    if out.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
-        raise UserError(f"--out is the model file, not a table: name it {out.with_suffix('.safetensors')}")
-    if report:
-        check_output(report, data, out)
-        if report.suffix.lower() not in (".html", ".htm"):
-            raise UserError(f"--report is a web page: name it {report.with_suffix('.html')}")
-    if task not in (None, "regression", "classification"):
-        raise UserError(f"--task must be regression or classification, got {task!r}")
-    if not 0 <= settings["random_state"] < 2**32:
-        raise UserError(f"--seed must be from 0 to {2**32 - 1}, got {settings['random_state']}")
-    if settings.get("n_jobs") == 0:
-        raise UserError("--jobs must be at least 1, or -1 for one per core")
-    BNNRegressor(**settings).check_arguments()
-
-
-def _can_learn(X: pd.DataFrame) -> bool:
-    return not all(why_idle(column, kind_of(column)) for _, column in X.items())
 
 # %% ../../nbs/internals/commands/02_fit_table.ipynb #da525223
 def fit_record(model: BNNRegressor | BNNClassifier) -> dict[str, Any]:

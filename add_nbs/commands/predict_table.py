@@ -21,10 +21,10 @@ import pyarrow as pa
 
 from .fit_table import check_output, fit_record
 from ..errors import DataError, UserError
-from ..estimator.encoding import DataWarning
+from ..estimator.encoding import DataWarning, Encoder, Rule, warn_of_cells
 from ..estimator.estimators import load
 from ..files import open_atomically
-from ..tables.columns import checked_values, counted, find_columns, listing
+from ..tables.columns import checked_values, counted, listing
 from ..tables.layout import Cells
 from ..tables.notation import SIGNS, matches
 from ..tables.reading import Interpreter
@@ -74,56 +74,40 @@ def _header(own: list[str], added: list[str], notes: list[str]) -> list[str]:
     return as_written(pd.Series(header, dtype=object))
 
 # %% ../../nbs/internals/commands/03_predict_table.ipynb #9d9d410d
-def _inputs(model: Any, piece: pd.DataFrame, interpret: Interpreter) -> Any:
-    names = list(piece.columns)
+def _inputs(model: Any, piece: pd.DataFrame, interpret: Interpreter) -> pd.DataFrame:
     if model.encoder_ is not None:
-        kinds = {name: kind for name, kind in model.encoder_.kinds.items() if kind != "dropped"}
-        needed = piece.iloc[:, find_columns(list(kinds), names, model.encoder_.columns)]
-        return interpret(needed.set_axis(list(kinds), axis=1), kinds)
+        return model.encoder_.read(piece, interpret)
+    names = list(piece.columns)
     if len(names) != model.n_features_in_:
         raise DataError(
             f"this model was fitted on an array without names, so the table must have just its "
             f"{counted(model.n_features_in_, 'column')}, in order. It has {listing(names)}."
         )
     interpret.note("The model knows no column names, so the columns were taken in order.")
-    x = interpret(piece, dict.fromkeys(names, "number")).to_numpy(float)
-    for row, column in np.argwhere(~np.isfinite(x))[:1]:
-        raise DataError(
-            f"column {names[column]!r}, row {piece.index[row]}: this model needs a finite number here"
-        )
-    return x
+    X = interpret(piece, dict.fromkeys(names, "number")).astype(float)
+    for row, column in np.argwhere(~np.isfinite(X))[:1]:
+        raise DataError(f"column {names[column]!r}, row {X.index[row]}: this model needs a finite number")
+    return X
 
 # %% ../../nbs/internals/commands/03_predict_table.ipynb #fe935c34
 FAR = 0.5
 
 
-def _ranged_columns(model: Any, X: Any) -> Iterator[tuple[int, int, str, np.ndarray]]:
-    """For each column of numbers or dates: its place, that of its first feature, its kind and its values."""
-    if model.encoder_ is None:
-        yield from ((j, j, "number", values) for j, values in enumerate(X.T))
-        return
-    groups = model.encoder_.groups
-    for j, rule in enumerate(model.encoder_.rules):
-        if rule.kind in ("number", "date"):
-            yield j, int(np.searchsorted(groups, j)), rule.kind, checked_values(X[rule.name], rule.kind)
-
-
-def _warn_if_far(model: Any, X: Any, piece: pd.DataFrame) -> None:
-    if not hasattr(model, "input_range_"):
-        return
-    names = model.encoder_.columns if model.encoder_ else list(piece.columns)
-    for column, feature, kind, values in _ranged_columns(model, X):
+def _warn_if_far(model: Any, X: pd.DataFrame) -> None:
+    encoder = model.encoder_ or Encoder([Rule(name, "number") for name in X], [])
+    firsts = np.searchsorted(encoder.groups, range(len(encoder.rules)))  # each column's first feature
+    for rule, feature, relevance in zip(encoder.rules, firsts, model.relevance_, strict=True):
+        if rule.kind not in ("number", "date") or not relevance > 0:
+            continue
         low, high = ends = model.input_range_[:, feature]
-        far = (values < low - FAR * (high - low)) | (values > high + FAR * (high - low))
-        if model.relevance_[column] > 0 and far.any():
-            shown = (np.datetime64(int(end // 1), "D") if kind == "date" else f"{end:.6g}" for end in ends)
-            warning = DataWarning(
-                f"column {names[column]!r}: predictions and intervals are unreliable far outside its training "
-                f"range, {' to '.join(map(str, shown))}. Found {counted(int(far.sum()), 'such cell')} "
-                f"(first in row {piece.index[far.argmax()]})"
+        values = checked_values(X[rule.name], rule.kind)
+        if (far := (values < low - FAR * (high - low)) | (values > high + FAR * (high - low))).any():
+            shown = (np.datetime64(int(e // 1), "D") if rule.kind == "date" else f"{e:.6g}" for e in ends)
+            message = (
+                f"predictions and intervals are unreliable far outside its training range, {' to '.join(map(str, shown))}. "
+                f"Found {counted(int(far.sum()), 'such cell')} (first in row {X.index[far.argmax()]})"
             )
-            warning.topic, warning.cells = (names[column], "far"), int(far.sum())
-            warnings.warn(warning, stacklevel=2)
+            warn_of_cells(rule.name, "far", far, message)
 
 # %% ../../nbs/internals/commands/03_predict_table.ipynb #b1b72dcb
 def _merged(caught: list[warnings.WarningMessage]) -> list[str]:
@@ -169,14 +153,16 @@ def predict_table(
             raise UserError(f"predictions are written as CSV or TSV: give --out {out.with_suffix('.csv')}")
     model, n_rows = load(model_file), 0
     source = Cells(data, Options(**(reading or {})), model.encoder_.columns if model.encoder_ else ())
-    interpret = Interpreter(source, fit_record(model).get("notation", {}))
+    notation = fit_record(model).get("notation") or getattr(model.encoder_, "notation", None)
+    interpret = Interpreter(source, notation or {})
     with _all_or_nothing(out) as file, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)
         writer = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",", lineterminator="\n")
         for piece in source:
             X = _inputs(model, piece, interpret)
-            added = predictions(model, X, level)
-            _warn_if_far(model, X, piece)
+            added = predictions(model, X if model.encoder_ else X.to_numpy(), level)
+            if hasattr(model, "input_range_"):
+                _warn_if_far(model, X)
             if not n_rows:
                 writer.writerow(_header(list(piece.columns), list(added), source.notes))
             columns = [as_written(column) for _, column in piece.items()]

@@ -17,8 +17,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ..errors import DataError, UserError
-from .columns import MAX_COLUMNS, NUMBER, counted, listing
+from ..errors import DataError
+from .columns import checked_names, counted, listing
+from .notation import NUMBER
 from add_nbs.tables.sources import (
     Options,
     Rows,
@@ -58,18 +59,6 @@ def find_header(rows: Sequence[Sequence[Any]], expected: Sequence[str] = ()) -> 
         )
 
     return next(filter(spans, candidates), max(candidates, key=lambda position: len(_filled(rows[position]))))
-
-# %% ../../nbs/internals/tables/03_layout.ipynb #3a1b149e
-def _checked_names(names: list[str]) -> list[str]:
-    if len(names) > MAX_COLUMNS:
-        raise UserError(
-            f"the table has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}: remove some"
-        )
-    if (index := pd.Index(names)).has_duplicates:
-        raise DataError(
-            f"more than one column is named {listing(index[index.duplicated()].unique())}: rename them"
-        )
-    return names
 
 # %% ../../nbs/internals/tables/03_layout.ipynb #5261461f
 def _evened(number: int, row: list[Any], width: int, separator: str | None) -> list[Any]:
@@ -157,14 +146,14 @@ class Cells:
         with closing(self._rows()) as every:
             rows = (row for row in every if row[0] >= (self.options.header_row or 0))
             top = list(islice(rows, 1))
-            _checked_names([str(i) for _, row in top for i in _filled(row)])  # too wide: stop at once
+            checked_names([str(i) for _, row in top for i in _filled(row)])  # too wide: stop at once
             if not (top := top + list(islice(rows, 200))):
                 return
             header, start = self._header(top)
             used = set().union(*(_filled(row) for _, row in top[start:]))
             width = max(_filled(header), default=0) + 1
             names = {i: header[i] or f"Unnamed: {i}" for i in range(width) if header[i] or i in used}
-            _checked_names(list(names.values()))
+            checked_names(list(names.values()))
             if not self.separator and max(used, default=0) >= width:
                 self.notes.append("Ignored the cells to the right of the last named column.")
             body, size = chain(top[start:], rows), max(1000, CELLS_PER_PIECE // width)
@@ -178,7 +167,7 @@ class Cells:
             with self.path.open("rb") as file:
                 table, start = parquet.ParquetFile(file), 1
                 stored = [name for name in table.schema_arrow.names if not name.startswith("__index_level_")]
-                names = _checked_names([" ".join(name.split()) for name in stored])
+                names = checked_names([" ".join(name.split()) for name in stored])
                 for batch in table.iter_batches(max(1000, CELLS_PER_PIECE // max(1, len(names)))):
                     piece = batch.select(stored).to_pandas(ignore_metadata=True, integer_object_nulls=True)
                     piece.columns, piece.index = names, range(start, start + len(piece))

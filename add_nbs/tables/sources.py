@@ -6,15 +6,14 @@
 __all__ = ['Rows', 'Options', 'file_format', 'find_encoding', 'find_separator', 'text_rows', 'hits', 'workbook_rows']
 
 # %% ../../nbs/internals/tables/02_sources.ipynb #6176e1be
-import codecs
 import csv
 import re
 import warnings
-from collections import Counter
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any
 
@@ -72,28 +71,20 @@ def file_format(path: Path) -> str:
     return {b"PK\x03\x04": "xlsx", b"PAR1": "parquet"}.get(start[:4], "text")
 
 # %% ../../nbs/internals/tables/02_sources.ipynb #34514ef0
+_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252"
+
+
 def find_encoding(path: Path) -> str:
     """The name of a text file's encoding."""
+    import chardet
+
     with path.open("rb") as file:
-        block = file.read(1 << 20)
-        if block.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            return "utf-32"
-        if block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return "utf-16"
-        even, odd = block[:400:2].count(0), block[1:400:2].count(0)
-        if abs(even - odd) > len(block[:400]) / 8:
-            return "utf-16-be" if even > odd else "utf-16-le"
-        if len(re.findall(rb"[\x00-\x08]", block[:4000])) > 2 + len(block[:4000]) / 50:
-            raise DataError(f"{path} is not text: save the table as CSV, xlsx or Parquet")
-        decoder = codecs.getincrementaldecoder("utf-8")()
-        try:
-            while block:
-                decoder.decode(block)
-                block = file.read(1 << 20)
-            decoder.decode(b"", final=True)
-        except UnicodeDecodeError:
-            return "windows-1252"
-    return "utf-8"
+        blocks = iter(partial(file.read, 1 << 20), b"")
+        sample = next(blocks, b"") + next(filterfalse(bytes.isascii, blocks), b"")
+    name = chardet.detect(sample, max_bytes=2 << 20, include_encodings=_ENCODINGS.split())["encoding"]
+    if name is None:
+        raise DataError(f"{path} is not text: save the table as CSV, xlsx or Parquet, or give --encoding")
+    return "utf-8" if name.lower() in ("ascii", "utf-8-sig") else name.lower()
 
 
 def _lines(path: Path, encoding: str) -> Generator[str, None, None]:
@@ -115,23 +106,19 @@ def find_separator(path: Path, encoding: str, given: str | None = None) -> str:
             raise UserError(f"--separator must be one character, tab or space, got {given!r}")
         return given
     with closing(_lines(path, encoding)) as lines:
-        sample = list(islice(lines, 3))
-        sample += islice(lines, min(200, 1_000_000 // (1 + len(sample[-1]))))
-    if stated := re.fullmatch(r'"?sep=([^"\r\n])"?\s*', sample[0]):
+        top = "".join(islice(lines, 200))[:1_000_000]
+    if stated := re.match(r'"?sep=([^"\r\n])"?[ \t]*(?:[\r\n]|$)', top):
         return stated[1]
+    rows = re.sub(r'(?: *"[^"]*")+|[^\t;|,\r\n]+', "x", top).splitlines() or [""]
+    rows += [sorted(rows, key=len)[len(rows) * 2 // 3]] * 15 * len(rows)
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list("\t;|,")
+    try:
+        return sniffer.sniff("\n".join(rows), "\t;|,").delimiter
+    except csv.Error:  # a table of one column has none
+        return ","
 
-    def agreement(separator: str) -> int:
-        try:
-            rows = csv.reader(sample, delimiter=separator, skipinitialspace=True)
-            widths = Counter(len(row) for row in rows if len(row) > 1)
-        except csv.Error:
-            return 0
-        return max(widths.values(), default=0)
-
-    best = max("\t;|,", key=agreement)
-    return best if agreement(best) >= min(2, len(sample)) else ","
-
-
+# %% ../../nbs/internals/tables/02_sources.ipynb #72691bb8
 def text_rows(path: Path, encoding: str, separator: str) -> Rows:
     """Each row of a text file, with the number of the line where it starts."""
     with closing(_lines(path, encoding)) as lines:
