@@ -37,7 +37,7 @@ def cached(monkeypatch, tmp_path):
 @pytest.fixture
 def server(cached, monkeypatch):
     """A local server in place of the download address, with downloads allowed."""
-    state = SimpleNamespace(requests=[], status=200, body=TOY, length=None, silent=False)
+    state = SimpleNamespace(requests=[], status=200, body=TOY, length=None, silent=False, drops=0)
     finished = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
@@ -45,6 +45,8 @@ def server(cached, monkeypatch):
             state.requests.append(self.path)
             if state.silent:
                 finished.wait()
+                return
+            if len(state.requests) <= state.drops:
                 return
             self.send_response(state.status)
             self.send_header("Content-Length", str(state.length or len(state.body)))
@@ -60,6 +62,7 @@ def server(cached, monkeypatch):
         monkeypatch.setattr(uci, "BASE_URL", f"http://127.0.0.1:{http.server_port}")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.delenv("ADD_NBS_OFFLINE")
+        monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
         yield state
         finished.set()
         http.shutdown()
@@ -87,11 +90,18 @@ def test_a_table_is_downloaded_once_and_quietly(server, cached, capfd):
         ({"body": b"<html>Please sign in to use this network</html>"}, "discarded"),
     ],
 )
-def test_a_bad_download_is_tried_once_and_leaves_nothing(server, cached, reply, cause):
+def test_a_bad_download_is_tried_three_times_and_leaves_nothing(server, cached, reply, cause):
     vars(server).update(reply)
     with pytest.raises(MissingData, match=rf"toy\.txt is missing.*({cause}).*ADD_NBS_DATA"):
         load_uci("toy")
-    assert len(server.requests) == 1 and not list(cached.parent.glob("*"))
+    assert len(server.requests) == 3 and not list(cached.parent.glob("*"))
+
+
+def test_a_dropped_connection_is_tried_again(server, cached, capfd):
+    server.drops = 2
+    assert_array_equal(load_uci("toy")[1], [3.25, 6.25, 9.25])
+    assert len(server.requests) == 3 and list(cached.parent.iterdir()) == [cached]
+    assert capfd.readouterr() == ("", "") and not sys.modules["pooch"].get_logger().disabled
 
 
 def test_a_silent_server_is_given_up(server, monkeypatch):

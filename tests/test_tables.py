@@ -63,7 +63,7 @@ SAVED = {
     "clean": TEXT,
     **{
         name: TEXT.encode(name)
-        for name in ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+        for name in ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "cp1252"]
     },
     **{
         f"ends {end!r}": TEXT.replace("\n", end)
@@ -201,6 +201,55 @@ def test_notations(read, cells, expected):
     )
 
 
+@pytest.mark.parametrize(
+    "day",
+    ["2024-09-30", "2024.9.30", "30/09/2024", "9/30/24", "30.09.24", "30-9-2024", "30 Sept 2024", "30-SEP-24"]
+    + ["30. September 2024", "Sep. 30, 2024"],
+)
+@pytest.mark.parametrize(
+    "clock",
+    [" 13:05", "T13:05:00Z", ", 1:05 pm", " 01:05:00.000 PM", " 15:05:00+02", " 13:05 UTC", " 13:05 PM"],
+)
+def test_any_day_goes_with_any_time(read, day, clock):
+    assert read(f"x\ty\n{day}{clock}\t1\n").frame.x.tolist() == [pd.Timestamp("2024-09-30 13:05")]
+
+
+def test_a_time_does_not_take_the_zone_of_the_row_above(read):
+    hours = read("x\n2024-01-31 14:00+01:00\n2024-01-31 14:00\n2024-01-31\n").frame.x.dt.hour
+    assert hours.tolist() == [13, 14, 0]
+
+
+@pytest.mark.parametrize("word", ["1.3.23", "10.3.23", "2023-01", "today", "now", "31/02/2024"])
+def test_what_is_no_date_stays_text(read, word):
+    assert read(f"x,y\n{word},1\n").frame.x.tolist() == [word]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("rows", [1, 30_000])
+def test_the_last_letter_of_a_file_can_settle_its_encoding(read, encoding, rows):
+    table = read(("BMI,name\n" + f"21,{'a' * 99}\n" * rows + "22,café").encode(encoding))
+    assert table.frame.name.iloc[-1] == "café"
+    assert any("Windows-1252" in note for note in table.notes) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("title", ["", "Sales\n\n", "Report\nBy: Ann, in May; a draft\nSource: 'us'\n"])
+@pytest.mark.parametrize("rows", [4, 300])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ("x;y", "1,5;2,5"),
+        ("x,y", "1.5,a;b"),
+        ("x,y", "1.5,a|b"),
+        ("x;y", "1,5;said 'a', 'b', 'c'"),
+        ("x\ty", '1,5\t5" pipe'),
+        ("x|y", '1.5|"a,b\nc;d"'),
+    ],
+)
+def test_the_separator_is_found_among_its_rivals(read, title, rows, lines):
+    frame = read(title + "\n".join([lines[0], *[lines[1]] * rows]), expect=["x", "y"]).frame
+    assert list(frame) == ["x", "y"] and frame.x.tolist() == [1.5] * rows
+
+
 def test_a_missing_code_matches_by_value_and_a_dropped_column_is_not_read(read):
     table = read("x,y\n-999.0,1\n2,oops\n3,2\n", missing=["-999"], drop=["Y"])
     assert_array_equal(table.frame.to_numpy(), [[np.nan], [2], [3]])
@@ -289,7 +338,8 @@ def test_every_pandas_type_is_encoded():
             "empty": None,
         }
     )
-    encoder = Encoder.from_dict(json.loads(json.dumps(Encoder.fit(frame).to_dict())))
+    with pytest.warns(DataWarning, match="Dropped 'user_id'.*'name'.*'constant'.*'empty'"):
+        encoder = Encoder.from_dict(json.loads(json.dumps(Encoder.fit(frame).to_dict())))
     kinds = "number boolean number category category date date date number number" + " dropped" * 4
     assert list(encoder.kinds.values()) == kinds.split()
     with pytest.warns(DataWarning, match="filled"):

@@ -10,6 +10,7 @@ __all__ = ['MAX_CATEGORIES', 'MAX_FEATURES', 'MAX_ADDED_CELLS', 'CYCLES', 'KINDS
 import math
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -138,10 +139,8 @@ def _apply(rule: Rule, column: pd.Series) -> np.ndarray:
         ]
         block = np.column_stack([floats, *waves])
     if gaps.any():
-        what = counted(int(gaps.sum()), "missing cell")
-        warn_of_cells(
-            rule.name, "missing", gaps, f"filled {what} (first in row {column.index[gaps.argmax()]})"
-        )
+        what = f"{counted(int(gaps.sum()), 'missing cell')} (first in row {column.index[gaps.argmax()]})"
+        warn_of_cells(rule.name, "missing", gaps, f"filled {what}")
     return np.column_stack([block, gaps]) if rule.marks_gaps else block
 
 # %% ../../nbs/estimator/01_encoding.ipynb #0b1ec63b
@@ -188,6 +187,16 @@ def _is_notation(notation: Any, kinds: dict[str, str]) -> bool:
     return settled and all(_is_list(words, str) for words in lists)
 
 
+def _is_whole(encoder: Any) -> bool:
+    return (
+        all(map(_is_sound, encoder.rules))
+        and _is_list(encoder.notes, str)
+        and len(encoder.kinds) == len(encoder.rules)
+        and 0 < len(encoder.groups) <= MAX_FEATURES
+        and (encoder.notation is None or _is_notation(encoder.notation, encoder.kinds))
+    )
+
+# %% ../../nbs/estimator/01_encoding.ipynb #e0423c6e
 def _check_size(rules: list[Rule], n_rows: int) -> None:
     sizes = [len(rule.feature_names) for rule in rules]
     if sum(sizes) > MAX_FEATURES or n_rows * (sum(sizes) - len(rules)) > MAX_ADDED_CELLS:
@@ -197,6 +206,11 @@ def _check_size(rules: list[Rule], n_rows: int) -> None:
         )
 
 # %% ../../nbs/estimator/01_encoding.ipynb #b90e3cd0
+def _named(frame: pd.DataFrame, names: Iterable[str], positions: Iterable[int]) -> pd.DataFrame:
+    """Some columns under new names, with no copy of their cells."""
+    return pd.DataFrame({n: frame.iloc[:, i] for n, i in zip(names, positions, strict=True)}, copy=False)
+
+
 def _rules(frame: pd.DataFrame, notes: list[str], is_matrix: bool) -> list[Rule]:
     """A rule for each column of values. What they do is added to `notes`."""
     rules, dropped = [], []
@@ -216,12 +230,6 @@ def _rules(frame: pd.DataFrame, notes: list[str], is_matrix: bool) -> list[Rule]
     return rules
 
 # %% ../../nbs/estimator/01_encoding.ipynb #9f7f177c
-def _named(frame: pd.DataFrame, names: Iterable[str], positions: Iterable[int]) -> pd.DataFrame:
-    return pd.DataFrame(
-        {name: frame.iloc[:, i] for name, i in zip(names, positions, strict=True)}, copy=False
-    )
-
-
 @dataclass
 class Encoder:
     """Turns tables into float matrices, by rules learnt from the training rows. Make one with `Encoder.fit`."""
@@ -282,17 +290,8 @@ class Encoder:
     @classmethod
     def from_dict(cls, data: Any) -> "Encoder":
         """The encoder that `to_dict` described. Anything else is a UserError."""
-        try:
+        with suppress(AttributeError, KeyError, TypeError, IndexError, OverflowError):
             encoder = cls([Rule(**rule) for rule in data["rules"]], data["notes"], data.get("notation"))
-            sound = (
-                all(map(_is_sound, encoder.rules))
-                and _is_list(encoder.notes, str)
-                and len(encoder.kinds) == len(encoder.rules)
-                and 0 < len(encoder.groups) <= MAX_FEATURES
-                and (encoder.notation is None or _is_notation(encoder.notation, encoder.kinds))
-            )
-        except (AttributeError, KeyError, TypeError, IndexError, OverflowError):
-            sound = False
-        if not sound:
-            raise UserError("the description of the input columns is damaged: fit and save the model again")
-        return encoder
+            if _is_whole(encoder):
+                return encoder
+        raise UserError("the description of the input columns is damaged: fit and save the model again")

@@ -18,18 +18,20 @@ import pandas as pd
 from pandas.api import types
 
 from ..errors import DataError, UserError
-from add_nbs.tables.notation import (
+from add_nbs.tables.notation import (  # noqa: F401
     MISSING,
+    MISSING_VALUE,
     NUMBER,
+    TRUTH,
     as_text,
     clashes,
     draft_of,
     matches,
     microseconds,
+    mostly,
+    says_yes_or_no,
     verdict,
 )
-
-from .notation import MISSING_VALUE, TRUTH, mostly, says_yes_or_no  # noqa: F401 # isort: skip
 
 _all_ = ["MISSING", "MISSING_VALUE", "TRUTH", "NUMBER", "mostly", "says_yes_or_no"]
 
@@ -132,9 +134,8 @@ def kind_of(column: pd.Series) -> str:
     return draft.kind if draft.present.any() else "category"
 
 # %% ../../nbs/internals/tables/01_columns.ipynb #2f9b7549
+# The spelling of a date that needs no convention. It is here for other programs: the parser does not use it.
 ISO_DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[T ][0-9]{2}:[0-9]{2}[0-9:.]* ?(?:Z|[+-][0-9:]{2,5})?)?"
-
-
 EXPECTED = {"number": "a finite number", "boolean": "true or false", "date": "a date"}
 
 

@@ -60,6 +60,24 @@ def find_header(rows: Sequence[Sequence[Any]], expected: Sequence[str] = ()) -> 
 
     return next(filter(spans, candidates), max(candidates, key=lambda position: len(_filled(rows[position]))))
 
+# %% ../../nbs/internals/tables/03_layout.ipynb #2315587c
+def _header(
+    top: list[tuple[int, list[Any]]], given: int | None, expected: Sequence[str]
+) -> tuple[list[str], int]:
+    """The header's cells, and the position in `top` of the first row of data."""
+    if given == 0:
+        return [f"column {i + 1}" for i in range(max(max(_filled(row)) for _, row in top) + 1)], 0
+    position = 0 if given else find_header([row for _, row in top], expected)
+    if given and top[0][0] != given:
+        raise DataError(f"--header-row {given}: that row is empty")
+    header = [" ".join(str(cell).split()) for cell in top[position][1]]
+    if not given and _looks_like_data(header, expected):
+        raise DataError(
+            f"found no header: row {top[position][0]} starts {listing(header, 3)}. Give its number with "
+            "--header-row, or --header-row 0 to name the columns 'column 1', 'column 2' and so on."
+        )
+    return header, position + 1
+
 # %% ../../nbs/internals/tables/03_layout.ipynb #5261461f
 def _evened(number: int, row: list[Any], width: int, separator: str | None) -> list[Any]:
     if separator and (len(row) < width or "".join(row[width:]).strip()):
@@ -85,10 +103,28 @@ def _frame(
     columns = {name: pd.arrays.ArrowExtensionArray(flat.take(starts + i)) for i, name in names.items()}
     return pd.DataFrame(columns, np.array(numbers, int))
 
-# %% ../../nbs/internals/tables/03_layout.ipynb #c3370e18
+# %% ../../nbs/internals/tables/03_layout.ipynb #85358382
 CELLS_PER_PIECE = 500_000
 
 
+def _parquet_pieces(path: Path, skip_rows: Sequence[int]) -> Generator[pd.DataFrame, None, None]:
+    from pyarrow import parquet
+
+    try:
+        with path.open("rb") as file:
+            table, start = parquet.ParquetFile(file), 1
+            stored = [name for name in table.schema_arrow.names if not name.startswith("__index_level_")]
+            names = checked_names([" ".join(name.split()) for name in stored])
+            for batch in table.iter_batches(max(1000, CELLS_PER_PIECE // max(1, len(names)))):
+                piece = batch.select(stored).to_pandas(ignore_metadata=True, integer_object_nulls=True)
+                piece.columns, piece.index = names, range(start, start + len(piece))
+                start += len(piece)
+                if not (piece := piece.drop(index=list(skip_rows), errors="ignore")).empty:
+                    yield piece
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise DataError(f"{path} is a damaged Parquet file: save it again ({error})") from None
+
+# %% ../../nbs/internals/tables/03_layout.ipynb #c3370e18
 class Cells:
     """A table's cells as written, in pieces: DataFrames whose index is each row's number in the file."""
 
@@ -104,13 +140,13 @@ class Cells:
                 self.notes.append("Read the text as Windows-1252. If letters look wrong, give --encoding.")
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
-        empty = True
-        with closing(self._parquet_pieces() if self.format == "parquet" else self._pieces()) as pieces:
-            for piece in pieces:
-                empty = False
-                yield piece
-        if empty:
-            raise DataError(f"{self.path} has no rows of data")
+        pieces = (
+            _parquet_pieces(self.path, self.options.skip_rows) if self.format == "parquet" else self._pieces()
+        )
+        with closing(pieces):
+            if (first := next(pieces, None)) is None:
+                raise DataError(f"{self.path} has no rows of data")
+            yield from chain([first], pieces)
 
     def _rows(self) -> Rows:
         """The rows that are neither empty nor to be skipped."""
@@ -124,24 +160,6 @@ class Cells:
                 if row and (str(row[0]).strip(" \t\xa0\x1a") or _filled(row[1:])) and number not in skipped:
                     yield number, row
 
-    def _header(self, top: list[tuple[int, list[Any]]]) -> tuple[list[str], int]:
-        """The header's cells, and the position in `top` of the first row of data."""
-        given = self.options.header_row
-        if given == 0:
-            return [f"column {i + 1}" for i in range(max(max(_filled(row)) for _, row in top) + 1)], 0
-        position = 0 if given else find_header([row for _, row in top], self.expected)
-        if given and top[0][0] != given:
-            raise DataError(f"--header-row {given}: that row is empty")
-        header = [" ".join(str(cell).split()) for cell in top[position][1]]
-        if not given and _looks_like_data(header, self.expected):
-            raise DataError(
-                f"found no header: row {top[position][0]} starts {listing(header, 3)}. Give its number with "
-                "--header-row, or --header-row 0 to name the columns 'column 1', 'column 2' and so on."
-            )
-        if position:
-            self.notes.append(f"Took row {top[position][0]} for the header, and skipped what is above it.")
-        return header, position + 1
-
     def _pieces(self) -> Generator[pd.DataFrame, None, None]:
         with closing(self._rows()) as every:
             rows = (row for row in every if row[0] >= (self.options.header_row or 0))
@@ -149,7 +167,11 @@ class Cells:
             checked_names([str(i) for _, row in top for i in _filled(row)])  # too wide: stop at once
             if not (top := top + list(islice(rows, 200))):
                 return
-            header, start = self._header(top)
+            header, start = _header(top, self.options.header_row, self.expected)
+            if start > 1:
+                self.notes.append(
+                    f"Took row {top[start - 1][0]} for the header, and skipped what is above it."
+                )
             used = set().union(*(_filled(row) for _, row in top[start:]))
             width = max(_filled(header), default=0) + 1
             names = {i: header[i] or f"Unnamed: {i}" for i in range(width) if header[i] or i in used}
@@ -159,20 +181,3 @@ class Cells:
             body, size = chain(top[start:], rows), max(1000, CELLS_PER_PIECE // width)
             while len(piece := _frame(islice(body, size), names, width, self.separator)):
                 yield piece
-
-    def _parquet_pieces(self) -> Generator[pd.DataFrame, None, None]:
-        from pyarrow import parquet
-
-        try:
-            with self.path.open("rb") as file:
-                table, start = parquet.ParquetFile(file), 1
-                stored = [name for name in table.schema_arrow.names if not name.startswith("__index_level_")]
-                names = checked_names([" ".join(name.split()) for name in stored])
-                for batch in table.iter_batches(max(1000, CELLS_PER_PIECE // max(1, len(names)))):
-                    piece = batch.select(stored).to_pandas(ignore_metadata=True, integer_object_nulls=True)
-                    piece.columns, piece.index = names, range(start, start + len(piece))
-                    start += len(piece)
-                    if not (piece := piece.drop(index=list(self.options.skip_rows), errors="ignore")).empty:
-                        yield piece
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise DataError(f"{self.path} is a damaged Parquet file: save it again ({error})") from None

@@ -191,7 +191,7 @@ def date_readings(text: pa.Array) -> Readings:
     """The dates in a column, as microseconds since 1970, with the day first and with the month first."""
     day, clock = _pc.extract_regex(text, _DAY_AND_CLOCK).flatten()
     day = _replace(day, r"(?i)[ ./-]*(?:(sep)t\b|([a-z]+))[ .,/-]+", r" \1\2 ")
-    day = _replace(_replace(day, r"^ (\w+ \d+),? ", r"\1 "), r"^(\d\.\d+|\d+\.\d)\.\d\d$", "")
+    day = _replace(_replace(day, r"^ (\w+ \d+),? ", r"\1 "), r"^(\d\.\d\d?|\d\d\.\d)\.\d\d$", "")
     clock = _replace(_replace(clock, "^$", "0:00"), r"^[\d:.]+$", r"\0Z")
     time = _parsed(_replace(clock, r"^(\S+) ?", r"1970-01-01 \1"), _CLOCKS)
     return {order: _parsed(day, formats) + time for order, formats in _DAYS.items()}

@@ -109,8 +109,9 @@ def find_separator(path: Path, encoding: str, given: str | None = None) -> str:
         top = "".join(islice(lines, 200))[:1_000_000]
     if stated := re.match(r'"?sep=([^"\r\n])"?[ \t]*(?:[\r\n]|$)', top):
         return stated[1]
-    rows = re.sub(r'(?: *"[^"]*")+|[^\t;|,\r\n]+', "x", top).splitlines() or [""]
-    rows += [sorted(rows, key=len)[len(rows) * 2 // 3]] * 15 * len(rows)
+    masked = re.sub(r'(?: *"[^"]*")+|[^\t;|,\r\n]+', "x", top)
+    rows = [row for row in masked.splitlines() if "x" in row] or [""]
+    rows += [sorted(rows, key=len)[len(rows) * 3 // 5]] * 15 * len(rows)
     sniffer = csv.Sniffer()
     sniffer.preferred = list("\t;|,")
     try:
