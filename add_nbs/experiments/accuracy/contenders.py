@@ -147,13 +147,8 @@ def rival_fits(profile: Profile) -> list[Fit]:
         del methods["ngboost"]
     seed, most_rows = profile.count("seed", least=0), profile.count("leaderboard.gp_rows")
     return [
-        Fit(
-            train_rival,
-            {"dataset": dataset, "method": method, "split": split},
-            settings | {"seed": seed},
-            gpu=False,
-        )
-        for method, settings in methods.items()
+        Fit(train_rival, dict(dataset=dataset, method=method, split=split), own | {"seed": seed}, gpu=False)
+        for method, own in methods.items()
         for dataset, split in leaderboard_splits(profile)
         if method != "gp" or dataset not in DATASETS or 0.9 * DATASETS[dataset].rows <= most_rows
     ]

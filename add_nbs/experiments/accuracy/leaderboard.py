@@ -59,9 +59,8 @@ def draw(results: Results) -> Figure:
             if method in table:
                 ax.plot(table[method], places + 0.17 * (i - 2), marker, color=colour, ms=5, label=name)
     widest = max(shown[0].max(axis=None), 1.5), max(shown[1].max(axis=None), 0.5)
-    axes[0].set_xscale(
-        "function", functions=(lambda r: np.arcsinh((r - 1) / 0.1), lambda s: 1 + 0.1 * np.sinh(s))
-    )
+    stretch = lambda r: np.arcsinh((r - 1) / 0.1), lambda s: 1 + 0.1 * np.sinh(s)
+    axes[0].set_xscale("function", functions=stretch)
     axes[1].set_xscale("asinh", linear_width=0.1)
     ticks = [1, 1.2, 1.5, 2, 3, 5, 10, 30, 100], [0, 0.1, 0.2, 0.5, 1, 2, 5, 10]
     for ax, marks, most in zip(axes, ticks, widest, strict=False):
@@ -105,10 +104,8 @@ def _table(results: Results, column: str, text: Callable[[pd.Series], str], best
     average, rows = means(results, column), {}
     for method, (name, *_) in METHODS.items():
         if method in average:
-            cells = {
-                d: text(results.values(column, dataset=d, method=method))
-                for d in average[method].dropna().index
-            }
+            datasets = average[method].dropna().index
+            cells = {d: text(results.values(column, dataset=d, method=method)) for d in datasets}
             wins = average[method] == average.agg(best, axis=1) if best else {}
             rows[name] = {d: f"**{cell}**" if wins.get(d) else cell for d, cell in cells.items()}
         elif method == "ngboost" and best:
@@ -153,9 +150,8 @@ def claims(results: Results) -> list[Verdict]:
     quoted = pd.Series(published("ll", "NGBoost, 2020 (second-hand)")).astype(float)
     covered = means(results, "coverage90")["bnn"]
     inside = covered.between(*COVERAGE)
-    found = f"{covered.min():.1%} to {covered.max():.1%}" + "".join(
-        f"; not on {d}" for d in covered.index[~inside]
-    )
+    missed = "".join(f"; not on {d}" for d in covered.index[~inside])
+    found = f"{covered.min():.1%} to {covered.max():.1%}{missed}"
     return [
         *verdicts,
         _beats(ll["bnn"], ll.get("ngboost", np.nan), "that of NGBoost as we ran it"),

@@ -51,11 +51,6 @@ def middle_size(results: Results) -> int:
     return sizes[len(sizes) // 2]
 
 # %% ../../../nbs/results/depth/05_add_depth.ipynb #f5a1acf4
-def _named(rows: pd.DataFrame) -> pd.DataFrame:
-    em = "EM: " + rows["prior"].map(label) + ", " + rows["hyperprior"].map(label)
-    return rows.assign(name=em.where(rows["method"] == "em", rows["method"]))
-
-
 def _draw_search(results: Results, target: str, elbo_ax: Any, rmse_ax: Any) -> None:
     for rows, colour, marker in zip(results.levels("rows"), [SKY, GREEN, BLACK] * 9, "osD" * 9, strict=False):
         elbo, rmse = (
@@ -63,10 +58,9 @@ def _draw_search(results: Results, target: str, elbo_ax: Any, rmse_ax: Any) -> N
         )
         for ax, curves in [(elbo_ax, (elbo - elbo.max(-1, keepdims=True)) / rows), (rmse_ax, rmse)]:
             ax.plot(np.median(curves, 0), marker=marker, ms=4, color=colour, label=f"{rows} rows")
-            ax.fill_between(
-                range(curves.shape[1]), curves.min(0), curves.max(0), color=colour, alpha=0.15, lw=0
-            )
-            ax.set(xlabel="blocks", xticks=range(curves.shape[1]))
+            blocks = range(curves.shape[1])
+            ax.fill_between(blocks, curves.min(0), curves.max(0), color=colour, alpha=0.15, lw=0)
+            ax.set(xlabel="blocks", xticks=blocks)
     rmse_ax.axhline(results.provenance["settings"]["depth.noise"], color=GREY, ls=":", label="noise")
     rmse_ax.set(ylim=(0, None))
 
@@ -79,7 +73,7 @@ def _draw_scales(results: Results, target: str, ax: Any) -> None:
         ax.plot(steps, scales, line, color=COLOURS[prior], lw=1)
     ax.set(yscale="log", xlabel="thousands of steps", ylim=(1e-4, 1))
 
-
+# %% ../../../nbs/results/depth/05_add_depth.ipynb #b329cee8
 def draw(results: Results) -> Figure:
     """One column for each target: the search's ELBO and error, the depths kept, and EM's scales."""
     targets = results.levels("dataset")
@@ -91,22 +85,10 @@ def draw(results: Results) -> Figure:
         _draw_search(results, target, column[0], column[1])
         kept = results.where(dataset=target).replace({"method": kinds})
         look = dict(palette=palette, markers=["^", "o", "s"], dodge=0.35, linestyle="none", lw=1.3)
-        sns.pointplot(
-            kept,
-            x="rows",
-            y="blocks",
-            hue="method",
-            estimator="median",
-            errorbar=("pi", 100),
-            ax=column[2],
-            legend=target == targets[-1],
-            **look,
-        )
-        column[2].set(
-            xlabel="training rows",
-            ylabel="",
-            ylim=(-0.4, results.provenance["settings"]["depth.blocks"] + 0.4),
-        )
+        spans = dict(estimator="median", errorbar=("pi", 100), legend=target == targets[-1])
+        sns.pointplot(kept, x="rows", y="blocks", hue="method", ax=column[2], **spans, **look)
+        most = results.provenance["settings"]["depth.blocks"]
+        column[2].set(xlabel="training rows", ylabel="", ylim=(-0.4, most + 0.4))
         _draw_scales(results, target, column[3])
     names = ["search: ELBO minus its best\n(nats per row)", "search: test RMSE", "blocks kept"]
     for ax, name in zip(axes[:, 0], [*names, "EM alone: mean prior\nvariance of each block"], strict=True):
@@ -119,6 +101,11 @@ def draw(results: Results) -> Figure:
     ]
     axes[3, -1].legend(handles=lines, title=f"log-uniform,\n{middle_size(results)} rows", **beside)
     return figure
+
+# %% ../../../nbs/results/depth/05_add_depth.ipynb #718b87ed
+def _named(rows: pd.DataFrame) -> pd.DataFrame:
+    em = "EM: " + rows["prior"].map(label) + ", " + rows["hyperprior"].map(label)
+    return rows.assign(name=em.where(rows["method"] == "em", rows["method"]))
 
 
 def tables(results: Results) -> dict[str, pd.DataFrame]:
@@ -148,23 +135,14 @@ def claims(results: Results) -> list[Verdict]:
         claim = f"Keeps no block for a line and enough for the rest, from {size} rows: {name}"
         verdicts.append(Verdict(claim, "4 seeds in 5 on each target", None, ours, list(seeds.mean() >= 0.8)))
     search, grid = (rows[rows["method"] == method] for method in ("search", "cross-validation"))
-    ratio = (
-        search.groupby("dataset", sort=False)["rmse"].mean()
-        / grid.groupby("dataset", sort=False)["rmse"].mean()
-    )
+    errors = [each.groupby("dataset", sort=False)["rmse"].mean() for each in (search, grid)]
+    ratio, claim = errors[0] / errors[1], "The search predicts as well as cross-validation"
     ours = "RMSE ratio: " + ", ".join(f"{target} {value:.2f}" for target, value in ratio.items())
-    verdicts.append(
-        Verdict(
-            "The search predicts as well as cross-validation", "at most 1.05", None, ours, list(ratio <= 1.05)
-        )
-    )
+    verdicts.append(Verdict(claim, "at most 1.05", None, ours, list(ratio <= 1.05)))
     mean, other, most = search["seconds"].mean(), grid["seconds"].mean(), search["seconds"].max()
     ours = f"{mean:.1f} s against {other:.1f} s; the slowest search {most:.1f} s"
-    rule = "a lower mean, and every search under 30 s"
-    return [
-        *verdicts,
-        Verdict("The search is quicker than cross-validation", rule, None, ours, [mean < other, most < 30]),
-    ]
+    claim, rule = "The search is quicker than cross-validation", "a lower mean, and every search under 30 s"
+    return [*verdicts, Verdict(claim, rule, None, ours, [mean < other, most < 30])]
 
 
 ADD_DEPTH = Experiment(

@@ -45,18 +45,15 @@ def draw(results: Results) -> Figure:
         for ax, prior in zip(row, PRIORS, strict=False):
             moments = results.stacked("moments", dataset=dataset, recipe=recipe, method=prior)[0]
             image = ax.imshow(moments, norm=LogNorm(1e-7, 1), aspect="auto", interpolation="nearest")
-            ax.set(
-                title=f"{label(prior)}, {recipe} recipe",
-                xlabel="output unit" if recipe == recipes[-1] else "",
-            )
+            ax.set_title(f"{label(prior)}, {recipe} recipe")
+            ax.set_xlabel("output unit" if recipe == recipes[-1] else "")
         row[0].set(ylabel="row (input unit)")
         counts = results.where(recipe=recipe).replace({"method": {p: label(p) for p in PRIORS}})
         palette = {label(p): COLOURS[p] for p in PRIORS}
         options = dict(x="dataset", y="live_rows", hue="method", palette=palette, ax=row[3])
         sns.boxplot(counts, **options, whis=(0, 100), fill=False, gap=0.2, legend=recipe == recipes[0])
-        row[3].set(
-            xlabel="", ylabel="live rows", ylim=(-2, len(moments) + 2), title=f"all splits, {recipe} recipe"
-        )
+        row[3].set(xlabel="", ylabel="live rows", ylim=(-2, len(moments) + 2))
+        row[3].set_title(f"all splits, {recipe} recipe")
     sns.move_legend(axes[0, 3], "center left", bbox_to_anchor=(1, 0.5), title=None)
     name = rf"$\mu^2 + \sigma^2$ ({dataset}, first split)"
     figure.colorbar(
@@ -88,29 +85,14 @@ def _claims_under(results: Results, recipe: str) -> list[Verdict]:
 
     ard, joint = ([live(d, prior).median() for d in datasets] for prior in ("ard", "ard-add"))
     ratios, fewer = [unevenness(d) for d in datasets], [live(d, "ard") - live(d, "ard-add") for d in datasets]
+    some, few = [0 < n < width for n in ard], [1 <= n <= width / 10 for n in joint]
+    uniform, clear = [r < 10 for r in ratios], [*map(clearly_positive, fewer)]
     paired = "ARD's live rows minus ARD-ADD's, above 2 standard errors"
     return [
-        verdict(
-            "ARD switches off some rows", "live rows: neither none nor all", ard, [0 < n < width for n in ard]
-        ),
-        verdict(
-            "ADD's matrix is uniform",
-            "largest row under 10 times the median",
-            ratios,
-            [r < 10 for r in ratios],
-        ),
-        verdict(
-            "ARD-ADD keeps very few rows",
-            "live rows: 1 up to a tenth",
-            joint,
-            [1 <= n <= width / 10 for n in joint],
-        ),
-        verdict(
-            "ARD-ADD keeps fewer rows than ARD",
-            paired,
-            [d.mean() for d in fewer],
-            [*map(clearly_positive, fewer)],
-        ),
+        verdict("ARD switches off some rows", "live rows: neither none nor all", ard, some),
+        verdict("ADD's matrix is uniform", "largest row under 10 times the median", ratios, uniform),
+        verdict("ARD-ADD keeps very few rows", "live rows: 1 up to a tenth", joint, few),
+        verdict("ARD-ADD keeps fewer rows than ARD", paired, [d.mean() for d in fewer], clear),
     ]
 
 

@@ -35,19 +35,16 @@ def fits(profile: Profile) -> list[Fit]:
     for recipe, depth in product(["paper", "tuned"], profile.counts("fig4.depths")):
         for prior, hyperprior in LEARNED:
             found += resnet_fits(profile, dataset, prior, recipe, depth, hyperprior, single=True)
-        for variance in profile.numbers("fig4.variances"):
-            found += resnet_fits(
-                profile, dataset, "fixed", recipe, depth, base_variance=variance, single=True
-            )
+        for fixed in profile.numbers("fig4.variances"):
+            found += resnet_fits(profile, dataset, "fixed", recipe, depth, base_variance=fixed, single=True)
     return found
 
 
 def best_fixed(results: Results, recipe: str, depth: int) -> pd.DataFrame:
     """The rows of the fixed variance whose mean test log-likelihood is highest, by split."""
     rows = results.where(method="fixed", recipe=recipe, depth=depth)
-    return rows[rows["base_variance"] == rows.groupby("base_variance")["ll"].mean().idxmax()].set_index(
-        "split"
-    )
+    best = rows.groupby("base_variance")["ll"].mean().idxmax()
+    return rows[rows["base_variance"] == best].set_index("split")
 
 
 def log_likelihoods(results: Results, recipe: str, depth: int) -> dict[tuple[str, str], pd.Series]:
@@ -69,21 +66,11 @@ def draw(results: Results) -> Figure:
         scores = [log_likelihoods(results, recipe, depth) for depth in depths]
         for k, (prior, hyperprior) in enumerate(scores[0]):
             values = [at_depth[prior, hyperprior] for at_depth in scores]
-            x, mean, error = (
-                [d + 0.03 * (k - 3) for d in depths],
-                [v.mean() for v in values],
-                [*map(standard_error, values)],
-            )
+            x, error = [d + 0.03 * (k - 3) for d in depths], [*map(standard_error, values)]
             marker = {"inverse-gamma": "s", "half-cauchy": "^", "log-uniform": "o", "": "D"}[hyperprior]
             look = dict(color=COLOURS[hyperprior or prior], marker=marker, label=_name(prior, hyperprior))
-            ax.errorbar(
-                x,
-                mean,
-                error,
-                ls="--" if prior == "add" else "-",
-                mfc="w" if prior == "add" else None,
-                **look,
-            )
+            line, face = ("--", "w") if prior == "add" else ("-", None)
+            ax.errorbar(x, [v.mean() for v in values], error, ls=line, mfc=face, **look)
         ax.set(xlabel="hidden layers", xticks=depths, title=f"{recipe} recipe, one network")
     axes[0].set(ylabel=f"test log-likelihood on {results.levels('dataset')[0]} (nats per row)")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center")
@@ -96,9 +83,8 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
     for recipe in results.levels("recipe"):
         columns = {}
         for depth in results.levels("depth"):
-            column = {
-                _name(*line): plus_minus(v) for line, v in log_likelihoods(results, recipe, depth).items()
-            }
+            lines = log_likelihoods(results, recipe, depth)
+            column = {_name(*line): plus_minus(values) for line, values in lines.items()}
             chosen = best_fixed(results, recipe, depth)["base_variance"].iloc[0]
             columns[f"depth {depth}"] = column | {"that variance": f"{chosen:g}"}
         found[f"Test log-likelihood, `{recipe}` recipe"] = pd.DataFrame(columns).reset_index(names="prior")
@@ -111,22 +97,16 @@ def claims(results: Results) -> list[Verdict]:
     for recipe in results.levels("recipe"):
         scores = [log_likelihoods(results, recipe, depth) for depth in results.levels("depth")]
         for hyperprior in HYPERPRIORS:
-            wins = [
-                clearly_positive(s[p, hyperprior] - s["fixed", ""])
-                for s in scores
-                for p in ("add", "ard-add")
-            ]
+            gains = [s[p, hyperprior] - s["fixed", ""] for s in scores for p in ("add", "ard-add")]
+            wins = [*map(clearly_positive, gains)]
             claim = f"Both priors beat the best fixed variance at each depth: {label(hyperprior)}, `{recipe}` recipe"
             rule = "paired difference above 2 standard errors"
             verdicts.append(Verdict(claim, rule, "stated", f"{sum(wins)} of {len(wins)} cases", wins))
         gaps = [s["ard-add", h] - s["add", h] for s in scores for h in HYPERPRIORS]
         ahead, clear = [gap.mean() > 0 for gap in gaps], sum(map(clearly_positive, gaps))
         ours = f"ahead in {sum(ahead)} of {len(ahead)} cases, {clear} of them by 2 standard errors"
-        verdicts.append(
-            Verdict(
-                f"ARD-ADD is ahead of ADD, `{recipe}` recipe", "a higher mean", "within error", ours, ahead
-            )
-        )
+        claim = f"ARD-ADD is ahead of ADD, `{recipe}` recipe"
+        verdicts.append(Verdict(claim, "a higher mean", "within error", ours, ahead))
     return verdicts
 
 

@@ -31,9 +31,8 @@ def draw_groups(results: Results) -> Figure:
         ax.text(n_out - 0.1, i, rf"$\lambda_{i + 1}$", color=RED, va="center", size=13)
         for j in range(n_out):
             ax.text(j, i, f"$w_{{{i + 1},{j + 1}}}$", ha="center", va="center", size=12)
-    box = ax.add_patch(
-        Rectangle((-0.65, -0.6), n_out + 0.3, n_in + 0.2, fill=False, ec=BLUE, lw=2.5, ls="--")
-    )
+    box = Rectangle((-0.65, -0.6), n_out + 0.3, n_in + 0.2, fill=False, ec=BLUE, lw=2.5, ls="--")
+    ax.add_patch(box)
     ax.text(-1.0, (n_in - 1) / 2, r"$\tau$", color=BLUE, va="center", ha="center", size=16)
     ax.set(xlim=(-1.3, n_out + 0.4), ylim=(n_in - 0.2, -0.8))
     ax.axis("off")
@@ -57,12 +56,7 @@ def curves(job: Job) -> list[Outcome]:
     tau, M = np.linspace(0.01, 3, 300), np.linspace(0, 4, 101)
     rescaled = [type(hyperprior)(*[scale] * len(vars(hyperprior))) for scale in (0.01, 1.0, 100.0)]
     at_zero = [h.update(0.0, D) for h in rescaled for D in (1, 50, 2500)]
-    arrays = {
-        "tau": tau,
-        "density": np.exp(hyperprior.log_density(tau)),
-        "M": M,
-        "update": hyperprior.update(M, 1),
-    }
+    arrays = dict(tau=tau, density=np.exp(hyperprior.log_density(tau)), M=M, update=hyperprior.update(M, 1))
     return [Outcome({"least_at_zero": min(at_zero), "most_at_zero": max(at_zero)}, arrays)]
 
 
@@ -85,18 +79,12 @@ def draw_curves(results: Results) -> Figure:
     """The three densities, and the three updates."""
     figure, (left, right) = panels(1, 2, size=(3.8, 3))
     for name, line in zip(results.levels("hyperprior"), ["-", "--", "-."], strict=True):
-        tau, density, M, update = (
-            results.stacked(a, hyperprior=name)[0] for a in ("tau", "density", "M", "update")
-        )
-        left.plot(tau, density, line, color=COLOURS[name], label=label(name), lw=1.8)
-        right.plot(M, update, line, color=COLOURS[name], lw=1.8)
+        curve = {a: results.stacked(a, hyperprior=name)[0] for a in ("tau", "density", "M", "update")}
+        left.plot(curve["tau"], curve["density"], line, color=COLOURS[name], label=label(name), lw=1.8)
+        right.plot(curve["M"], curve["update"], line, color=COLOURS[name], lw=1.8)
     left.set(xlabel=r"variance $\tau$", ylabel="density", xlim=(0, 3), ylim=(0, 2), title="(a) hyper-priors")
-    right.set(
-        xlabel=r"$M = \mu^2 + \sigma^2$",
-        ylabel=r"best variance $\tau^*$",
-        title="(b) updates, for one weight",
-    )
-    right.set(xlim=(0, None), ylim=(0, None))
+    right.set(xlabel=r"$M = \mu^2 + \sigma^2$", ylabel=r"best variance $\tau^*$", ylim=(0, None))
+    right.set(xlim=(0, None), title="(b) updates, for one weight")
     left.legend()
     return figure
 

@@ -60,14 +60,12 @@ def _table(results: Results, score: str) -> pd.DataFrame:
     rows = []
     for dataset in results.levels("dataset"):
         if score == "rmse" and dataset in PRINTED:
-            rows.append(
-                {"data": dataset, "source": "printed"} | {m: _printed(dataset, m) for m in PRINTED[dataset]}
-            )
+            printed = {m: _printed(dataset, m) for m in PRINTED[dataset]}
+            rows.append({"data": dataset, "source": "printed"} | printed)
         for recipe in results.levels("recipe"):
             found = results.where(dataset=dataset, recipe=recipe).groupby("method")[score]
-            rows.append(
-                {"data": dataset, "source": f"ours, `{recipe}`"} | {m: plus_minus(v, 3) for m, v in found}
-            )
+            cells = {m: plus_minus(v, 3) for m, v in found}
+            rows.append({"data": dataset, "source": f"ours, `{recipe}`"} | cells)
     table = pd.DataFrame(rows)
     return table[[c for c in ["data", "source", *BASELINES, *PRIORS] if c in table]].rename(columns=label)
 
@@ -78,36 +76,28 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
     names |= {"ll": "Test log-likelihood per row, of the mixture over draws"}
     return {heading: _table(results, score) for score, heading in names.items()}
 
-
+# %% ../../../nbs/results/depth/02_add_table1.ipynb #dafcd91c
 def draw(results: Results) -> Figure:
     """Our means with one standard error, beside the printed values with their ±."""
-    datasets, methods = (
-        results.levels("dataset"),
-        [m for m in BASELINES + PRIORS if m in results.levels("method")],
-    )
+    datasets = results.levels("dataset")
+    methods = [m for m in BASELINES + PRIORS if m in results.levels("method")]
     figure, axes = panels(1, len(datasets), size=(3.5 if len(datasets) > 1 else 6.5, 3.2), squeeze=False)
     looks = {"paper": (ORANGE, "s", -0.1), "authors": (GREEN, "^", 0.1), "tuned": (BLUE, "o", 0.3)}
     looks |= {"baseline": (PURPLE, "v", 0.0), "gal": (SKY, "P", 0.3)}
     for ax, dataset in zip(axes[0], datasets, strict=True):
         if dataset in PRINTED:
             mean, error = np.array([PRINTED[dataset][m] for m in methods]).T
-            ax.errorbar(
-                np.arange(len(methods)) - 0.3, mean, error, fmt="D", c=BLACK, mfc="w", label="printed"
-            )
+            x = np.arange(len(methods)) - 0.3
+            ax.errorbar(x, mean, error, fmt="D", c=BLACK, mfc="w", label="printed")
         for recipe in results.levels("recipe"):
             colour, marker, shift = looks[recipe]
-            found = (
-                results.where(dataset=dataset, recipe=recipe).groupby("method")["rmse"].agg(["mean", "sem"])
-            )
-            x = [methods.index(m) + shift for m in found.index]
-            ax.errorbar(x, found["mean"], found["sem"], fmt=marker, c=colour, label=f"ours: {recipe}")
+            found = results.where(dataset=dataset, recipe=recipe).groupby("method")["rmse"]
+            places = [methods.index(m) + shift for m in found.groups]
+            ax.errorbar(places, found.mean(), found.sem(), fmt=marker, c=colour, label=f"ours: {recipe}")
         ax.set_xticks(range(len(methods)), map(label, methods))
         ax.set(title=dataset, ylim=(0, None), ylabel="test RMSE (target's units)" if ax is axes[0, 0] else "")
-    figure.legend(
-        *axes[0, 0].get_legend_handles_labels(),
-        loc="outside upper center",
-        ncols=6 if len(datasets) > 1 else 3,
-    )
+    ncols = 6 if len(datasets) > 1 else 3
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=ncols)
     return figure
 
 # %% ../../../nbs/results/depth/02_add_table1.ipynb #7c2d5fb2
@@ -127,16 +117,16 @@ def _value_claims(results: Results, datasets: list[str]) -> list[Verdict]:
         verdicts.append(Verdict(claim, "within 2 combined errors", _printed(dataset, prior), ours, [close]))
     return verdicts
 
-
+# %% ../../../nbs/results/depth/02_add_table1.ipynb #4379bfca
 def _ranking_claims(results: Results, datasets: list[str], recipe: str) -> list[Verdict]:
     def rmse(dataset: str, method: str) -> pd.Series:
         return results.values("rmse", dataset=dataset, recipe=recipe, method=method)
 
     def verdict(claim: str, rule: str, cases: dict[str, bool]) -> Verdict:
-        ours = (
-            "true for " + ("; ".join(name for name, true in cases.items() if true) or "none") if cases else ""
+        ours = "true for " + ("; ".join(name for name, true in cases.items() if true) or "none")
+        return Verdict(
+            f"{claim}, `{recipe}` recipe", rule, "stated", ours if cases else "", [*cases.values()]
         )
-        return Verdict(f"{claim}, `{recipe}` recipe", rule, "stated", ours, list(cases.values()))
 
     def beats(rival: str, where: list[str]) -> dict[str, bool]:
         return {
@@ -151,29 +141,24 @@ def _ranking_claims(results: Results, datasets: list[str], recipe: str) -> list[
         verdict("ARD-ADD beats ADD everywhere", "paired difference above 2 standard errors", joint),
     ]
 
-
-def _baseline_claims(results: Results, datasets: list[str]) -> list[Verdict]:
-    verdicts = []
-    for (method, recipe), dataset in product(
-        [("dropout", "baseline"), ("dropout", "gal"), ("pbp", "baseline")], datasets
-    ):
-        published = RETUNED_DROPOUT[dataset] if method == "dropout" else PRINTED[dataset][method][0]
-        ours = results.values("rmse", dataset=dataset, method=method, recipe=recipe)
-        claim, rule = (
-            f"Our rerun of {label(method)} is near or below its published RMSE on {dataset}, `{recipe}` recipe",
-            "at most 15% above",
-        )
-        verdicts.append(
-            Verdict(claim, rule, str(published), plus_minus(ours, 3), [ours.mean() <= 1.15 * published])
-        )
-    return verdicts
+# %% ../../../nbs/results/depth/02_add_table1.ipynb #fc9ec705
+def _baseline_claim(results: Results, method: str, recipe: str, dataset: str) -> Verdict:
+    published = RETUNED_DROPOUT[dataset] if method == "dropout" else PRINTED[dataset][method][0]
+    ours = results.values("rmse", dataset=dataset, method=method, recipe=recipe)
+    claim = (
+        f"Our rerun of {label(method)} is near or below its published RMSE on {dataset}, `{recipe}` recipe"
+    )
+    near = ours.mean() <= 1.15 * published
+    return Verdict(claim, "at most 15% above", str(published), plus_minus(ours, 3), [near])
 
 
 def claims(results: Results) -> list[Verdict]:
     """The nine values under the method as written, the comparisons under each recipe, and the baselines."""
     datasets = [dataset for dataset in results.levels("dataset") if dataset in PRINTED]
     rankings = [v for recipe in _recipes(results) for v in _ranking_claims(results, datasets, recipe)]
-    return _value_claims(results, datasets) + rankings + _baseline_claims(results, datasets)
+    reruns = [("dropout", "baseline"), ("dropout", "gal"), ("pbp", "baseline")]
+    baselines = [_baseline_claim(results, *rerun, dataset) for rerun in reruns for dataset in datasets]
+    return _value_claims(results, datasets) + rankings + baselines
 
 
 ADD_TABLE1 = Experiment(

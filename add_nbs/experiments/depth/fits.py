@@ -78,34 +78,22 @@ def resnet_fits(
     settings = {name: profile.count(f"add.{name}") for name in ("width", "batch_size", "draws")}
     settings |= {"seed": profile.count("seed", least=0), "members": 1}
     if recipe == "tuned":
-        settings |= {
-            "steps": profile.count("add.tuned_steps"),
-            "members": 1 if single else profile.count("add.members"),
-        }
+        settings["steps"] = profile.count("add.tuned_steps")
+        settings["members"] = 1 if single else profile.count("add.members")
     else:
         settings |= {"epochs": profile.count("add.epochs")}
-    labels = dict(
-        dataset=dataset,
-        method=method,
-        recipe=recipe,
-        depth=depth,
-        hyperprior=hyperprior,
-        base_variance=base_variance,
-    )
+    labels: dict[str, Any] = dict(dataset=dataset, method=method, recipe=recipe, depth=depth)
+    labels |= dict(hyperprior=hyperprior, base_variance=base_variance)
     stacks_over = ("split", "base_variance") if method == "fixed" else ("split",)
-    return [
-        Fit(train_resnets, labels | {"split": split}, settings, stacks_over)
-        for split in range(profile.count("add.splits"))
-    ]
+    splits = range(profile.count("add.splits"))
+    return [Fit(train_resnets, labels | {"split": split}, settings, stacks_over) for split in splits]
 
 # %% ../../../nbs/results/depth/06_depth_fits.ipynb #7c53c7fb
 def train_dropout(job: Job) -> list[Outcome]:
     """Choose dropout's rate and precision on training rows, refit, and score."""
-    splits, first = job.splits(), job.fits[0]
+    splits, first, seeds = job.splits(), job.fits[0], [fit.seed() for fit in job.fits]
     names = "rates", "precisions", "search_epochs", "epochs", "depth", "width", "batch_size"
-    nets = fit_dropout(
-        splits, [fit.seed() for fit in job.fits], device=job.device, **{n: first[n] for n in names}
-    )
+    nets = fit_dropout(splits, seeds, device=job.device, **{name: first[name] for name in names})
     return [
         Outcome(score_networks([net], split, fit["draws"], fit.seed("test")) | {"rate": net.rate.item()}, {})
         for fit, net, split in zip(job.fits, nets, splits, strict=True)
@@ -124,33 +112,23 @@ def train_pbp(job: Job) -> list[Outcome]:
 def baseline_fits(profile: Profile, dataset: str) -> list[Fit]:
     """Both baselines on every split of a data set."""
     shared = {"seed": profile.count("seed", least=0), "width": profile.count("add.width")}
-    dropout = shared | {name: profile.count(f"add.{name}") for name in ("epochs", "batch_size", "draws")}
-    grid = {
-        "rates": profile.numbers("dropout.rates"),
-        "precisions": profile.numbers(f"dropout.precisions.{dataset}"),
+    dropout: dict[str, Any] = {
+        name: profile.count(f"add.{name}") for name in ("epochs", "batch_size", "draws")
     }
+    dropout |= shared | {"rates": profile.numbers("dropout.rates")}
+    dropout["precisions"] = profile.numbers(f"dropout.precisions.{dataset}")
+    short = {"search_epochs": profile.count("dropout.search_epochs")}
     gal = {"search_epochs": dropout["epochs"], "batch_size": profile.count("dropout.gal_batch_size")}
     methods: list[Any] = [
-        (
-            train_dropout,
-            "dropout",
-            "baseline",
-            2,
-            {**dropout, **grid, "search_epochs": profile.count("dropout.search_epochs")},
-        ),
+        (train_dropout, "dropout", "baseline", 2, dropout | short),
         (train_pbp, "pbp", "baseline", 2, shared | {"passes": profile.count("pbp.passes")}),
-        (train_dropout, "dropout", "gal", 1, {**dropout, **grid, **gal}),
+        (train_dropout, "dropout", "gal", 1, dropout | gal),
     ]
-    return [
-        Fit(
-            task,
-            dict(dataset=dataset, method=method, recipe=recipe, depth=depth, split=split),
-            settings,
-            gpu=task is not train_pbp,
-        )
-        for task, method, recipe, depth, settings in methods
-        for split in range(profile.count("add.splits"))
-    ]
+    fits, splits = [], range(profile.count("add.splits"))
+    for task, method, recipe, depth, settings in methods:
+        labels = dict(dataset=dataset, method=method, recipe=recipe, depth=depth)
+        fits += [Fit(task, labels | {"split": s}, settings, gpu=task is not train_pbp) for s in splits]
+    return fits
 
 # %% ../../../nbs/results/depth/06_depth_fits.ipynb #56ddf705
 TARGETS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -164,10 +142,8 @@ N_INPUTS, N_TEST = 8, 2000
 
 def synthetic_split(fit: Fit) -> Split:
     """Training and test rows for a fit's target, size and split. Every method gets the same ones."""
-    rng, n = (
-        np.random.default_rng(derive_seed(*(fit[k] for k in ("seed", "dataset", "rows", "split")))),
-        fit["rows"],
-    )
+    seed = derive_seed(*(fit[k] for k in ("seed", "dataset", "rows", "split")))
+    rng, n = np.random.default_rng(seed), fit["rows"]
     x = rng.uniform(-1, 1, size=(n + N_TEST, N_INPUTS))
     y = TARGETS[fit["dataset"]](x.T) + fit["noise"] * rng.normal(size=len(x))
     return Split.of(x, y, np.arange(n), np.arange(n, len(x)))

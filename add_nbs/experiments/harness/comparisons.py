@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import seaborn as sns
+from matplotlib.figure import Figure
 
 from .experiment import Results, clearly_positive, plus_minus
-from ...style import BLACK, BLUE, GREY
+from ...style import BLACK, BLUE, GREY, panels
 
 # %% ../../../nbs/internals/runner/13_comparisons.ipynb #fcc2368e
 SCORES = {"rmse": "RMSE", "ll": "log-likelihood"}
@@ -24,7 +25,7 @@ def with_error(values: pd.Series) -> str:
     """Like `plus_minus`, with more decimals for a small mean."""
     return plus_minus(values, 2 if abs(values.mean()) >= 0.3 else 3 if abs(values.mean()) >= 0.01 else 5)
 
-
+# %% ../../../nbs/internals/runner/13_comparisons.ipynb #9649a530
 @dataclass
 class Comparison:
     """Two methods, each given by its name and the labels of its rows."""
@@ -51,11 +52,9 @@ class Comparison:
 
     def summary(self, score: str) -> str:
         """Both of those, in words."""
-        sides = [
-            ", ".join(d for d, true in side.items() if true) or "none"
-            for side in (self.better(score), self.worse(score))
-        ]
-        return "clearly better on {}; clearly worse on {}".format(*sides)
+        sides = self.better(score), self.worse(score)
+        better, worse = (", ".join(d for d, true in side.items() if true) or "none" for side in sides)
+        return f"clearly better on {better}; clearly worse on {worse}"
 
     def table(self) -> pd.DataFrame:
         """Both scores of both methods, on each data set."""
@@ -72,19 +71,19 @@ class Comparison:
         points = pd.concat(gains, names=["dataset"]).rename("gain").reset_index()
         sns.stripplot(points, x="gain", y="dataset", color=GREY, size=3, alpha=0.6, jitter=False, ax=ax)
         means, errors = [g.mean() for g in gains.values()], [g.sem() for g in gains.values()]
-        ax.errorbar(
-            means,
-            range(len(gains)),
-            xerr=errors,
-            fmt="D",
-            color=BLUE,
-            zorder=5,
-            label="mean ± standard error",
-        )
+        look = dict(fmt="D", color=BLUE, zorder=5, label="mean ± standard error")
+        ax.errorbar(means, range(len(gains)), xerr=errors, **look)
         ax.plot([], [], ".", color=GREY, label="one split")
         ax.axvline(0, color=BLACK, lw=0.8)
         ax.locator_params("x", nbins=5)
         ax.set_ylim(len(gains) - 0.5, -0.5)
-        ax.set(
-            xlabel=f"relative improvement of {first} over {second}", ylabel="", title=f"test {SCORES[score]}"
-        )
+        ax.set(xlabel=f"relative improvement of {first} over {second}", ylabel="")
+        ax.set_title(f"test {SCORES[score]}")
+
+    def figure(self, height: float) -> Figure:
+        """A panel for each score."""
+        figure, axes = panels(1, 2, size=(4.2, height), sharey=True)
+        for ax, score in zip(axes, SCORES, strict=True):
+            self.draw(ax, score)
+        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
+        return figure

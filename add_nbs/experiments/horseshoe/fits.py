@@ -68,6 +68,13 @@ def train_horseshoes(job: Job) -> list[Outcome]:
     return outcomes
 
 # %% ../../../nbs/results/horseshoe/11_horseshoe_fits.ipynb #b5fdf80e
+def _on_splits(
+    profile: Profile, task: Any, labels: dict[str, Any], splits: int, **settings: int
+) -> list[Fit]:
+    settings |= {"seed": profile.count("seed", least=0), "draws": profile.count("hs.draws")}
+    return [Fit(task, labels | {"split": split}, settings) for split in range(splits)]
+
+
 def horseshoe_fits(
     profile: Profile,
     dataset: str,
@@ -83,16 +90,9 @@ def horseshoe_fits(
     else:
         custom = DATASETS.get(dataset, DATASETS["yacht"])
         width, splits = custom.width, min(custom.splits, profile.count("hs.narrow_splits"))
-    labels: dict[str, Any] = dict(
-        dataset=dataset, method=prior, family=family, unit_ball=unit_ball and family != "factorised"
-    )
-    labels |= dict(width=width, trained_on=trained_on)
-    settings = {
-        "seed": profile.count("seed", least=0),
-        "steps": profile.count("hs.steps"),
-        "draws": profile.count("hs.draws"),
-    }
-    return [Fit(train_horseshoes, labels | {"split": split}, settings) for split in range(splits)]
+    labels: dict[str, Any] = dict(dataset=dataset, method=prior, family=family)
+    labels |= dict(unit_ball=unit_ball and family != "factorised", width=width, trained_on=trained_on)
+    return _on_splits(profile, train_horseshoes, labels, splits, steps=profile.count("hs.steps"))
 
 # %% ../../../nbs/results/horseshoe/11_horseshoe_fits.ipynb #5137a9ba
 def train_vmgs(job: Job) -> list[Outcome]:
@@ -108,43 +108,29 @@ def train_vmgs(job: Job) -> list[Outcome]:
 def vmg_fits(profile: Profile, dataset: str, trained_on: str = "most") -> list[Fit]:
     """One fit for each split."""
     labels = dict(dataset=dataset, method="vmg", width=profile.count("hs.wide_width"), trained_on=trained_on)
-    settings = {"seed": profile.count("seed", least=0), "draws": profile.count("hs.draws")}
-    settings |= {"steps": profile.count("vmg.steps"), "pseudo": profile.count("vmg.pseudo", least=0)}
-    return [
-        Fit(train_vmgs, labels | {"split": split}, settings)
-        for split in range(profile.count("hs.wide_splits"))
-    ]
+    settings = dict(steps=profile.count("vmg.steps"), pseudo=profile.count("vmg.pseudo", least=0))
+    return _on_splits(profile, train_vmgs, labels, profile.count("hs.wide_splits"), **settings)
 
 # %% ../../../nbs/results/horseshoe/11_horseshoe_fits.ipynb #1b55d7f4
 def search_resnets(job: Job) -> list[Outcome]:
     """Search for the depth, prune, and score."""
     first, splits, seeds = job.fits[0], job.splits(), [fit.seed() for fit in job.fits]
     data = [TrainingSet(split.x_train, split.y_train) for split in splits]
-    nets = [
-        RECIPES["tuned"].network(data[0].x.shape[1], s, width=first["width"], depth=first["depth"])
-        for s in seeds
-    ]
+    n_in, model = data[0].x.shape[1], {name: first[name] for name in ("width", "depth")}
+    nets = [RECIPES["tuned"].network(n_in, seed, **model) for seed in seeds]
     schedule = search_schedule(first["steps"], batch_size=128)
     searches = search_depths(nets, data, seeds, schedule, first["retraining_steps"], device=job.device)
     outcomes = []
     for fit, search, split in zip(job.fits, searches, splits, strict=True):
         size = {"blocks": len(search.best.blocks), "n_parameters": search.best.n_parameters()}
-        outcomes.append(
-            Outcome(score_networks([search.best], split, fit["draws"], fit.seed("test")) | size, {})
-        )
+        scores = score_networks([search.best], split, fit["draws"], fit.seed("test"))
+        outcomes.append(Outcome(scores | size, {}))
     return outcomes
 
 
 def search_fits(profile: Profile, dataset: str) -> list[Fit]:
     """One fit for each split."""
-    keys = dict(
-        steps="hs.steps", draws="hs.draws", depth="hs.resnet_depth", retraining_steps="depth.retraining_steps"
-    )
-    settings = {"seed": profile.count("seed", least=0)} | {
-        name: profile.count(key) for name, key in keys.items()
-    }
     labels = dict(dataset=dataset, method="ard-add", width=profile.count("add.width"))
-    return [
-        Fit(search_resnets, labels | {"split": split}, settings)
-        for split in range(profile.count("hs.wide_splits"))
-    ]
+    keys = dict(steps="hs.steps", depth="hs.resnet_depth", retraining_steps="depth.retraining_steps")
+    settings = {name: profile.count(key) for name, key in keys.items()}
+    return _on_splits(profile, search_resnets, labels, profile.count("hs.wide_splits"), **settings)

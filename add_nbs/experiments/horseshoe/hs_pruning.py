@@ -27,27 +27,22 @@ METHODS: dict[str, dict[str, Any]] = {
 
 def fits(profile: Profile) -> list[Fit]:
     """The wide structured networks, and a depth search on the same splits."""
-    return [
-        fit
-        for d in profile.datasets("hs.datasets")
-        for fit in horseshoe_fits(profile, d) + search_fits(profile, d)
-    ]
+    datasets = profile.datasets("hs.datasets")
+    return [fit for d in datasets for fit in horseshoe_fits(profile, d) + search_fits(profile, d)]
 
 
 def horseshoes(results: Results) -> pd.DataFrame:
     """The horseshoe's rows, with the share of units kept and the change in RMSE, both in percent."""
     rows = results.where(**METHODS["reg-HS"])
-    return rows.assign(
-        kept=100 * rows["units"] / rows["width"], change=100 * (rows["rmse_pruned"] / rows["rmse"] - 1)
-    )
+    change = 100 * (rows["rmse_pruned"] / rows["rmse"] - 1)
+    return rows.assign(kept=100 * rows["units"] / rows["width"], change=change)
 
 
 def after_pruning(results: Results) -> Results:
     """The same results, with every score that of the pruned network."""
     rows = results.rows
-    return Results(
-        rows.assign(**{score: rows[f"{score}_pruned"].fillna(rows[score]) for score in ("rmse", "ll")})
-    )
+    scores = {score: rows[f"{score}_pruned"].fillna(rows[score]) for score in ("rmse", "ll")}
+    return Results(rows.assign(**scores))
 
 # %% ../../../nbs/results/horseshoe/10_hs_pruning.ipynb #94d4cab9
 def draw(results: Results) -> Figure:
@@ -75,22 +70,18 @@ def draw(results: Results) -> Figure:
 
 def tables(results: Results) -> dict[str, pd.DataFrame]:
     """The effect of pruning, and the comparison."""
-    pruning = (
-        horseshoes(results).groupby("dataset", sort=False)[["units", "rmse", "rmse_pruned"]].agg(with_error)
-    )
+    by_table = horseshoes(results).groupby("dataset", sort=False)
+    pruning, cost = by_table[["units", "rmse", "rmse_pruned"]].agg(with_error), pd.DataFrame()
     pruning.columns = ["units kept", "RMSE before", "RMSE after"]
-    cost = {}
     for column, heading, form in [("n_parameters", "parameters", "{:.0f}"), ("seconds", "seconds", "{:.1f}")]:
         for name, labels in METHODS.items():
-            cost[f"{heading}: {name}"] = (
-                results.where(**labels).groupby("dataset", sort=False)[column].median().map(form.format)
-            )
+            medians = results.where(**labels).groupby("dataset", sort=False)[column].median()
+            cost[f"{heading}: {name}"] = medians.map(form.format)
+    cost = cost.reset_index(names="data")
     return {
         "Pruning the horseshoe networks": pruning.reset_index(names="data"),
         "The two approaches after pruning: accuracy": Comparison(after_pruning(results), METHODS).table(),
-        "The two approaches: median size kept, and median time to train, prune and score": pd.DataFrame(
-            cost
-        ).reset_index(names="data"),
+        "The two approaches: median size kept, and median time to train, prune and score": cost,
     }
 
 # %% ../../../nbs/results/horseshoe/10_hs_pruning.ipynb #e2bd1183
@@ -98,20 +89,16 @@ def claims(results: Results) -> list[Verdict]:
     """One check for each table."""
     means = horseshoes(results).groupby("dataset", sort=False)[["kept", "change"]].mean()
     kept, change = means["kept"], means["change"]
+    size, rise = (
+        f"{kept.min():.1f}% to {kept.max():.1f}% kept",
+        f"{change.min():+.1f}% to {change.max():+.1f}%",
+    )
     return [
         Verdict(
-            "The rule leaves a far smaller network",
-            "at most 50% kept",
-            "stated",
-            f"{kept.min():.1f}% to {kept.max():.1f}% kept",
-            list(kept <= 50),
+            "The rule leaves a far smaller network", "at most 50% kept", "stated", size, list(kept <= 50)
         ),
         Verdict(
-            "The small network predicts as well",
-            "RMSE up by under 5%",
-            "stated",
-            f"{change.min():+.1f}% to {change.max():+.1f}%",
-            list(change < 5),
+            "The small network predicts as well", "RMSE up by under 5%", "stated", rise, list(change < 5)
         ),
     ]
 

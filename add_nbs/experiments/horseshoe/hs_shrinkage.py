@@ -49,18 +49,13 @@ def draw(results: Results) -> Figure:
     """The sorted norms, one line for each split."""
     datasets = results.levels("dataset")
     columns = min(3, len(datasets))
-    size = (3.3 if columns > 1 else 5.5, 2.5)
-    figure, axes = panels(
-        -(-len(datasets) // columns), columns, size, squeeze=False, sharex=True, sharey=True
-    )
+    rows, size = -(-len(datasets) // columns), (3.3 if columns > 1 else 5.5, 2.5)
+    figure, axes = panels(rows, columns, size, squeeze=False, sharex=True, sharey=True)
     for ax, dataset in zip(axes.flat, datasets, strict=False):
-        for (name, model), colour, line in zip(
-            MODELS.items(), [ORANGE, BLUE, GREEN], ["--", "-", ":"], strict=True
-        ):
-            norms = results.stacked("norms", dataset=dataset, **model)
-            ax.semilogy(np.arange(1, norms.shape[1] + 1), norms.T, line, color=colour, lw=1)[0].set_label(
-                name
-            )
+        for name, colour, line in zip(MODELS, [ORANGE, BLUE, GREEN], ["--", "-", ":"], strict=True):
+            norms = results.stacked("norms", dataset=dataset, **MODELS[name])
+            lines = ax.semilogy(np.arange(1, norms.shape[1] + 1), norms.T, line, color=colour, lw=1)
+            lines[0].set_label(name)
         ax.set(title=dataset, xlabel="units, smallest first", ylabel=r"$\Vert\mathrm{E}\,w_k\Vert$")
         ax.label_outer()
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
@@ -71,17 +66,14 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
     """Shrinkage, units kept and log-likelihood."""
 
     def table(cell: Any) -> pd.DataFrame:
-        return pd.DataFrame(
-            [{"data": d} | {m: cell(d, m) for m in MODELS} for d in results.levels("dataset")]
-        )
+        datasets = results.levels("dataset")
+        return pd.DataFrame([{"data": d} | {m: cell(d, m) for m in MODELS} for d in datasets])
 
+    norms = table(lambda d, m: plus_minus(shrinkage(results, d, m)))
+    units = table(lambda d, m: plus_minus(results.values("units", dataset=d, **MODELS[m]), 1))
     return {
-        "Mean log10 norm of the smallest tenth of the units": table(
-            lambda d, m: plus_minus(shrinkage(results, d, m))
-        ),
-        "Units that the rule keeps": table(
-            lambda d, m: plus_minus(results.values("units", dataset=d, **MODELS[m]), 1)
-        ),
+        "Mean log10 norm of the smallest tenth of the units": norms,
+        "Units that the rule keeps": units,
         "Test log-likelihood": table(lambda d, m: with_error(results.values("ll", dataset=d, **MODELS[m]))),
     }
 
@@ -100,16 +92,12 @@ def claims(results: Results) -> list[Verdict]:
         return {dataset: clearly_positive(log["factorised"] - log[model]) for dataset, log in logs.items()}
 
     steadier = {dataset: log["structured"].std() < log["factorised"].std() for dataset, log in logs.items()}
+    as_well = {dataset: gain.mean() >= -0.1 for dataset, gain in gains.items()}
     rule = "log norm lower by 2 standard errors"
     return [
         verdict("Structured shrinks harder than factorised", rule, "stated", harder("structured")),
         verdict("It shrinks more consistently", "a smaller spread over splits", "inferred", steadier),
-        verdict(
-            "It predicts about as well",
-            "log-likelihood at most 0.1 lower",
-            "stated",
-            {d: g.mean() >= -0.1 for d, g in gains.items()},
-        ),
+        verdict("It predicts about as well", "log-likelihood at most 0.1 lower", "stated", as_well),
         verdict("It shrinks harder without the unit ball too", rule, None, harder("structured, no ball")),
     ]
 

@@ -8,6 +8,7 @@ __all__ = ['LOW', 'HIGH', 'COLUMNS', 'COMPARISONS', 'NAMES', 'HS_TOY', 'start_at
 
 # %% ../../../nbs/results/horseshoe/06_hs_toy.ipynb #46969ab4
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import pandas as pd
@@ -83,11 +84,8 @@ def started_at(results: Results, start: float) -> Results:
 
 # %% ../../../nbs/results/horseshoe/06_hs_toy.ipynb #56e34032
 def _above(results: Results, claim: str, source: str | None, column: str, high: str, low: str) -> Verdict:
-    sizes = results.levels("rows")
-    gaps = [
-        results.values(column, method=high, rows=n) - results.values(column, method=low, rows=n)
-        for n in sizes
-    ]
+    sizes, values = results.levels("rows"), partial(results.values, column)
+    gaps = [values(method=high, rows=n) - values(method=low, rows=n) for n in sizes]
     ours = "; ".join(f"{n} rows {plus_minus(gap)}" for n, gap in zip(sizes, gaps, strict=True))
     rule = f"{COLUMNS[column]}: paired difference above 2 standard errors"
     return Verdict(claim, rule, source, ours, [*map(clearly_positive, gaps)])
@@ -139,9 +137,8 @@ NAMES = {
 def tables(results: Results) -> dict[str, pd.DataFrame]:
     """The numbers of each panel."""
     names = COLUMNS | {"rmse": "test RMSE", "pruned_rmse": "test RMSE, pruned"}
-    groups = (
-        results.where(start=LOW).sort_values("rows", kind="stable").groupby(["rows", "method"], sort=False)
-    )
+    rows = results.where(start=LOW).sort_values("rows", kind="stable")
+    groups = rows.groupby(["rows", "method"], sort=False)
     table = groups[list(names)].agg(plus_minus).rename(columns=names, index=NAMES)
     return {"Mean and standard error over the draws of the data": table.reset_index()}
 

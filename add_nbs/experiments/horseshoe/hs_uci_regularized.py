@@ -12,7 +12,6 @@ from ..harness.comparisons import SCORES, Comparison
 from ..harness.experiment import Experiment, Fit, Results, Verdict
 from ..harness.settings import Profile
 from .fits import horseshoe_fits
-from ...style import panels
 
 # %% ../../../nbs/results/horseshoe/07_hs_uci_regularized.ipynb #648dfba1
 METHODS = {"reg-HS": {"method": "regularized-horseshoe"}, "HS": {"method": "horseshoe"}}
@@ -27,10 +26,8 @@ def fits(profile: Profile) -> list[Fit]:
 
 def claims(results: Results) -> list[Verdict]:
     """The claim, for each score."""
-    comparison, rule = (
-        Comparison(results, METHODS),
-        "paired difference above 2 standard errors, on each of the five",
-    )
+    comparison = Comparison(results, METHODS)
+    rule = "paired difference above 2 standard errors, on each of the five"
     return [
         Verdict(
             f"reg-HS has a better {name} than HS on the smaller tables",
@@ -45,11 +42,7 @@ def claims(results: Results) -> list[Verdict]:
 
 def draw(results: Results) -> Figure:
     """The relative improvement in both scores."""
-    figure, axes = panels(1, 2, size=(4.2, 3.6), sharey=True)
-    for ax, score in zip(axes, SCORES, strict=True):
-        Comparison(results, METHODS).draw(ax, score)
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
-    return figure
+    return Comparison(results, METHODS).figure(height=3.6)
 
 
 HS_UCI_REGULARIZED = Experiment(

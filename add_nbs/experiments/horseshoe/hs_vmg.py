@@ -15,7 +15,6 @@ from ..harness.comparisons import SCORES, Comparison
 from ..harness.experiment import Experiment, Fit, Results, Verdict
 from ..harness.settings import Profile
 from .fits import horseshoe_fits, vmg_fits
-from ...style import panels
 
 # %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #ef56f62b
 METHODS: dict[str, dict[str, Any]] = {"reg-HS": {"method": "regularized-horseshoe"}, "VMG": {"method": "vmg"}}
@@ -23,22 +22,17 @@ METHODS: dict[str, dict[str, Any]] = {"reg-HS": {"method": "regularized-horsesho
 
 def fits(profile: Profile, key: str = "hs.datasets", trained_on: str = "most") -> list[Fit]:
     """Both methods, on the tables that the setting `key` lists."""
-    makers: list[Any] = [horseshoe_fits, vmg_fits]
-    return [
-        fit
-        for d in profile.datasets(key)
-        for make in makers
-        for fit in make(profile, d, trained_on=trained_on)
-    ]
+    found = []
+    for dataset in profile.datasets(key):
+        found += horseshoe_fits(profile, dataset, trained_on=trained_on) + vmg_fits(
+            profile, dataset, trained_on
+        )
+    return found
 
 
 def draw(results: Results) -> Figure:
     """The relative improvement in both scores."""
-    figure, axes = panels(1, 2, size=(4.2, 1.5 + 0.24 * len(results.levels("dataset"))), sharey=True)
-    for ax, score in zip(axes, SCORES, strict=True):
-        Comparison(results, METHODS).draw(ax, score)
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
-    return figure
+    return Comparison(results, METHODS).figure(height=1.5 + 0.24 * len(results.levels("dataset")))
 
 # %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #afcf00db
 _ORDER = ["yacht", "boston", "energy", "concrete", "wine", "kin8nm", "power", "naval", "protein"]
@@ -50,14 +44,12 @@ PUBLISHED = {
 
 def tables(results: Results) -> dict[str, pd.DataFrame]:
     """Our scores, and the yardsticks."""
-    datasets = results.levels("dataset")
+    datasets, ceilings = results.levels("dataset"), results.rows.groupby("dataset")["ll_ceiling"].mean()
     yardsticks = {
         "data": datasets,
         "published HS": [PUBLISHED["reg-HS"].get(d) for d in datasets],
         "published VMG": [PUBLISHED["VMG"].get(d) for d in datasets],
-        "ceiling of the noise prior": [
-            f"{results.where(dataset=d)['ll_ceiling'].mean():.2f}" for d in datasets
-        ],
+        "ceiling of the noise prior": [f"{ceilings[d]:.2f}" for d in datasets],
     }
     ours = Comparison(results, METHODS).table()
     return {
@@ -65,7 +57,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
         "Yardsticks for the log-likelihood": pd.DataFrame(yardsticks),
     }
 
-
+# %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #eb02dcf4
 def _near_published(results: Results, method: str, margin: float, needed: int) -> Verdict:
     gaps = {
         d: results.values("ll", dataset=d, **METHODS[method]).mean() - PUBLISHED[method][d]
@@ -75,10 +67,8 @@ def _near_published(results: Results, method: str, margin: float, needed: int) -
     short = ", ".join(f"{d} by {-gap:.2f}" for d, gap in gaps.items() if gap < -margin)
     near = sum(gap >= -margin for gap in gaps.values())
     ours = f"on {near} of {len(gaps)}" + (f"; short on {short}" if short else "")
-    claim, rule = (
-        f"Our {method} is as good as its yardstick",
-        f"at most {margin} lower, on {needed} of the nine tables",
-    )
+    claim = f"Our {method} is as good as its yardstick"
+    rule = f"at most {margin} lower, on {needed} of the nine tables"
     return Verdict(claim, rule, None, ours, [near >= needed] if len(gaps) == len(_ORDER) else [])
 
 
@@ -88,11 +78,8 @@ def claims(results: Results) -> list[Verdict]:
     for score, name in SCORES.items():
         worse, rule = comparison.worse(score), "not worse by 2 standard errors, on more than half"
         claim = f"reg-HS is not clearly worse than VMG in {name} on most tables"
-        verdicts.append(
-            Verdict(
-                claim, rule, "inferred", comparison.summary(score), [sum(worse.values()) < len(worse) / 2]
-            )
-        )
+        mostly = sum(worse.values()) < len(worse) / 2
+        verdicts.append(Verdict(claim, rule, "inferred", comparison.summary(score), [mostly]))
     return [*verdicts, _near_published(results, "reg-HS", 0.1, 7), _near_published(results, "VMG", 0.3, 6)]
 
 
@@ -110,10 +97,8 @@ HS_VMG = Experiment(
 # %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #63d8da6f
 def small_data_claims(results: Results) -> list[Verdict]:
     """One check for each table, for each score."""
-    comparison, rule = (
-        Comparison(results, METHODS),
-        "paired difference above 2 standard errors, on each table",
-    )
+    comparison = Comparison(results, METHODS)
+    rule = "paired difference above 2 standard errors, on each table"
     return [
         Verdict(
             f"With little data, reg-HS has a better {name} than VMG",

@@ -123,10 +123,8 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
     """The numbers of each width and start."""
     names = {"band": "band", "error": "RMSE against sin x", "ll": "test log-likelihood"}
     names |= {"median_kl": "median KL of a unit", "spare": "share of spare units"}
-    table = (
-        results.rows.groupby(["rows", "width", "start"])[list(names)].agg(plus_minus).rename(columns=names)
-    )
-    return {"Mean and standard error over the draws of the data": table.reset_index()}
+    table = results.rows.groupby(["rows", "width", "start"])[list(names)].agg(plus_minus)
+    return {"Mean and standard error over the draws of the data": table.rename(columns=names).reset_index()}
 
 
 def draw(results: Results) -> Figure:
