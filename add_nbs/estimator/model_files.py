@@ -40,36 +40,20 @@ def build_hyperprior(record: dict[str, Any]) -> HyperPrior:
 
 def _describe(net: Any) -> dict[str, Any]:
     likelihood = {GaussianNoise: "constant", InputDependentNoise: "input-dependent", Categorical: "classes"}
-    record = {
-        "n_in": net.n_in,
-        "depth": len(net.layers()) - 1,
-        "likelihood": likelihood[type(net.likelihood)],
-    }
-    record |= {"outputs": net.likelihood.n_outputs}
+    record = {"n_in": net.n_in, "depth": len(net.layers()) - 1}
+    record |= {"likelihood": likelihood[type(net.likelihood)], "outputs": net.likelihood.n_outputs}
     if isinstance(net, HorseshoeNet):
         return record | {"kind": "horseshoe", "prior": net.prior, "family": net.family}
-    return record | {
-        "kind": "resnet",
-        "prior": net.layers()[1].prior,
-        "hyperprior": describe_hyperprior(net.first.hyperprior),
-    }
+    hyperprior = describe_hyperprior(net.first.hyperprior)
+    return record | {"kind": "resnet", "prior": net.layers()[1].prior, "hyperprior": hyperprior}
 
 
 def _build(record: dict[str, Any]) -> Any:
     makers: dict[str, Any] = {"constant": GaussianNoise, "input-dependent": InputDependentNoise}
-    likelihood = (
-        Categorical(record["outputs"])
-        if record["likelihood"] == "classes"
-        else makers[record["likelihood"]]()
-    )
-    shared = dict(
-        n_in=record["n_in"],
-        width=1,
-        depth=record["depth"],
-        prior=record["prior"],
-        likelihood=likelihood,
-        seed=0,
-    )
+    kind = record["likelihood"]
+    likelihood = Categorical(record["outputs"]) if kind == "classes" else makers[kind]()
+    shared = {name: record[name] for name in ("n_in", "depth", "prior")}
+    shared |= dict(width=1, likelihood=likelihood, seed=0)
     if record["kind"] == "horseshoe":
         return HorseshoeNet(family=record["family"], **shared)
     return BayesResNet(hyperprior=build_hyperprior(record["hyperprior"]), **shared)
@@ -82,11 +66,8 @@ def _restore(record: dict[str, Any], tensors: dict[str, Tensor]) -> Predictor:
     for name, old in predictor.state_dict(keep_vars=True).items():
         owner, _, attribute = name.rpartition(".")
         new = tensors[name].to(old.dtype, copy=True)
-        setattr(
-            predictor.get_submodule(owner),
-            attribute,
-            nn.Parameter(new) if isinstance(old, nn.Parameter) else new,
-        )
+        new = nn.Parameter(new) if isinstance(old, nn.Parameter) else new
+        setattr(predictor.get_submodule(owner), attribute, new)
     for net in (module for module in predictor.modules() if isinstance(module, BayesResNet)):
         for layer in net.layers()[1:]:
             layer.n_in = len(net.first.writes)

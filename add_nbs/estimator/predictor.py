@@ -86,14 +86,11 @@ class Predictor(nn.Module):
         if self.noise is None:
             variances = torch.cat([net.likelihood.variance(f).expand(DRAWS) for net in self.nets()])[:, None]
         else:
-            variances = self.noise.likelihood.variance(
-                fixed_draws(self.noise, self.standardise(x), len(self.members))
-            )
-            variances = variances.clamp_max(MOST_NOISE).repeat(len(self.members), 1)
+            g = fixed_draws(self.noise, self.standardise(x), len(self.members))
+            variances = self.noise.likelihood.variance(g).clamp_max(MOST_NOISE).repeat(len(self.members), 1)
         means = f[..., 0].mean(0).lerp(f[..., 0], self.spread)
-        return self.y_mean + self.y_scale * means, (self.spread * self.y_scale) ** 2 * variances.expand_as(
-            means
-        )
+        variances = (self.spread * self.y_scale) ** 2 * variances.expand_as(means)
+        return self.y_mean + self.y_scale * means, variances
 
     def in_pieces(self, function: Any, x: np.ndarray) -> np.ndarray:
         """`function(rows, their place in x)` on a few rows at a time, joined along the first axis."""
