@@ -161,17 +161,11 @@ def tables(record: dict[str, Any]) -> str:
     def cost(of: dict[str, Any]) -> list[Any]:
         return [f"{of['wall_seconds']:,.2f}", f"{of['cpu_seconds']:,.2f}", of["peak_mb"]]
 
-    cases = [
-        [
-            c["rows"],
-            c["columns"],
-            c["members"],
-            *cost(c["fit"]),
-            *cost(c["predict"]),
-            f"{c['rmse'] / c['noise']:.3f}",
-        ]
-        for c in record["cases"]
-    ]
+    def line(c: dict[str, Any]) -> list[Any]:
+        excess = f"{c['rmse'] / c['noise']:.3f}"
+        return [c["rows"], c["columns"], c["members"], *cost(c["fit"]), *cost(c["predict"]), excess]
+
+    cases = [*map(line, record["cases"])]
     stops = [
         [s["what"], s["rows"], s["columns"], s["jobs"], len(s["seconds"]), f"{max(s['seconds']):.2f}"]
         for s in record["stops"]

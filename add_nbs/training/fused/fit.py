@@ -94,12 +94,8 @@ def _input_dependent_noise(fit: Record) -> float:
 def _categorical(fit: Record) -> float:
     loss, n = splat(0), fit.batch
     for b in range(0, n, LANES):
-        share, y, largest, normaliser = (
-            load(fit.share, b),
-            load(fit.targets, b),
-            load(fit.outputs, b),
-            splat(0),
-        )
+        share, y = load(fit.share, b), load(fit.targets, b)
+        largest, normaliser = load(fit.outputs, b), splat(0)
         for k in range(fit.n_outputs):
             largest = at_least(load(fit.outputs, k * n + b), largest)
         for k in range(fit.n_outputs):
@@ -187,15 +183,8 @@ class FusedFit:
     def run(self, chunk: Chunk, index: int) -> np.ndarray:
         """All the steps of a chunk, with the batches of its fit number `index`. Returns the losses."""
         losses = np.empty(len(chunk.rates), np.float32)
-        self.kernel(
-            self.fit.table,
-            self.layers.table,
-            chunk.first,
-            chunk.rows[index],
-            chunk.rates,
-            chunk.kl_weights,
-            losses,
-        )
+        steps = chunk.first, chunk.rows[index], chunk.rates, chunk.kl_weights
+        self.kernel(self.fit.table, self.layers.table, *steps, losses)
         return losses
 
     def finish(self) -> None:

@@ -80,12 +80,8 @@ def _scale_gradient(scale: Record, c: float) -> float:
     """From `d_value` to `d_mean` and `d_logvar`. Returns the scale's part of the KL term."""
     terms = splat(0)
     for k in range(0, scale.padded, LANES):
-        m, logvar, mask, d_value = (
-            load(scale.mean, k),
-            load(scale.logvar, k),
-            load(scale.mask, k),
-            load(scale.d_value, k),
-        )
+        m, logvar = load(scale.mean, k), load(scale.logvar, k)
+        mask, d_value = load(scale.mask, k), load(scale.d_value, k)
         v = exp(logvar)
         if scale.is_cap:
             e = CAP_RATE * exp(2 * (v - m))
@@ -317,7 +313,7 @@ def _backward(layer: Record, tau: Record, ups: Record, cap: Record, batch: int, 
         _nu_row_backward(layer, tau, d_rho)
     return kl + 0.5 * total(squares)
 
-
+# %% ../../../nbs/engines/09_fused_horseshoe.ipynb #cdafdec3
 @part
 def _pass_down(layer: Record, batch: int) -> None:
     n, a, d_a, d_a2 = layer.n_in - 1, layer.a, layer.d_a, layer.a2  # the row of ones needs no derivative
@@ -332,7 +328,7 @@ def _pass_down(layer: Record, batch: int) -> None:
     for k in range(0, n * batch, LANES):
         store(d_a, k, load(d_a, k) + 2 * load(a, k) * load(d_a2, k))
 
-
+# %% ../../../nbs/engines/09_fused_horseshoe.ipynb #89acc146
 @kernel
 def _run(fits: Any, tables: Any, first: int, rows: Any, rates: Any, kl_weights: Any, losses: Any) -> None:
     fit, (layers, taus, upsilons, caps), mode = fits[0], tables, swap_float_mode(FLUSH_TINY)

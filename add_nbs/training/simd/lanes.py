@@ -151,7 +151,7 @@ def _write(value: Any) -> Any:
 
     return types.none(types.int64, types.int64, value), emit
 
-
+# %% ../../../nbs/engines/03_lanes.ipynb #f5a1c99c
 @intrinsic
 def load(_: Any, address: Any, index: Any) -> Any:
     """Sixteen floats, from `index` on."""
@@ -183,7 +183,7 @@ def get_word(_: Any, address: Any, index: Any) -> Any:
     """One 64-bit integer, which takes the places `index` and `index + 1`."""
     return _read(types.int64)
 
-
+# %% ../../../nbs/engines/03_lanes.ipynb #83fa720d
 @intrinsic
 def store(_: Any, address: Any, index: Any, value: Any) -> Any:
     """Write a vector, from `index` on."""
@@ -302,7 +302,7 @@ def total(_: Any, x: Any) -> Any:
 
     return types.float32(FLOATS), emit
 
-
+# %% ../../../nbs/engines/03_lanes.ipynb #d4b5f98c
 def _conversion(instruction: str, given: Lanes, result: Lanes) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return getattr(builder, instruction)(args[0], context.get_value_type(result))
@@ -333,7 +333,7 @@ def lane_numbers(_: Any) -> Any:
     """The integers 0 to 15."""
     return BITS(), lambda context, *_: ir.Constant(context.get_value_type(BITS), list(range(LANES)))
 
-
+# %% ../../../nbs/engines/03_lanes.ipynb #2fa834c0
 @inlined
 def splat(number: float) -> Vector:
     """Sixteen copies of a number."""
