@@ -13,6 +13,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,20 +31,14 @@ def _short(path: Path) -> Path:
 
 # %% ../nbs/internals/commands/01_cli.ipynb #55fb85ee
 def _add_reading(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument_group(
-        "reading the table", "All of these are worked out unless given."
-    ).add_argument
+    group = command.add_argument_group("reading the table", "All of these are worked out unless given.")
+    add, number = group.add_argument, partial(group.add_argument, type=int, metavar="N")
     add("--sheet", metavar="NAME", help="the sheet of a workbook")
     add("--encoding", metavar="NAME", help="the text encoding, such as utf-8 or windows-1251")
     add("--separator", metavar="CHAR", help="between cells: a character, tab or space")
     add("--decimal", choices=["point", "comma"], help="the decimal mark")
     add("--date-order", choices=["dmy", "mdy"], help="day first or month first")
-    add(
-        "--header-row",
-        type=int,
-        metavar="N",
-        help="the row of column names, counting from 1; 0 if there is none",
-    )
+    number("--header-row", help="the row of column names, counting from 1; 0 if there is none")
     add(
         "--skip-rows",
         type=_row_numbers,
@@ -93,35 +88,21 @@ def _add_fit(commands: Any) -> None:
     add("--target", required=True, metavar="COLUMN", help="the column to predict")
     add("--out", required=True, type=Path, metavar="MODEL", help="the model file to write")
     add("--report", type=Path, metavar="FILE.html", help="also write a report with pictures")
-    add(
-        "--task",
-        choices=["regression", "classification"],
-        help="what to predict (default: chosen from the target)",
-    )
-    add("--drop", action="append", default=[], metavar="COLUMN", help="leave a column out (repeatable)")
-    add(
-        "--text",
-        action="append",
-        default=[],
-        metavar="COLUMN",
-        help="read a column as categories (repeatable)",
-    )
+    tasks = ["regression", "classification"]
+    add("--task", choices=tasks, help="what to predict (default: chosen from the target)")
+    columns = partial(add, action="append", default=[], metavar="COLUMN")
+    columns("--drop", help="leave a column out (repeatable)")
+    columns("--text", help="read a column as categories (repeatable)")
     add("--json", action="store_true", help="print the result as JSON")
     add = command.add_argument_group("the model", "The defaults need no tuning.").add_argument
-    add("--seed", dest="random_state", type=int, default=0, metavar="N", help="the random seed (default: 0)")
+    number = partial(add, type=int, metavar="N")
+    number("--seed", dest="random_state", default=0, help="the random seed (default: 0)")
     add("--prior", help="ard-add (the default), ard, add, gaussian, horseshoe or regularized-horseshoe")
-    add("--depth", type=int, metavar="N", help="the most hidden layers")
-    add("--width", type=int, metavar="N", help="the most units in a layer")
-    add("--members", type=int, metavar="N", help="how many networks to mix")
-    add("--steps", type=int, metavar="N", help="training steps (default: follows the data)")
-    add(
-        "--jobs",
-        dest="n_jobs",
-        type=int,
-        default=-1,
-        metavar="N",
-        help="networks to train at once (default: one per core)",
-    )
+    number("--depth", help="the most hidden layers")
+    number("--width", help="the most units in a layer")
+    number("--members", help="how many networks to mix")
+    number("--steps", help="training steps (default: follows the data)")
+    number("--jobs", dest="n_jobs", default=-1, help="networks to train at once (default: one per core)")
     add("--device", choices=["auto", "cpu", "cuda"], help="where to train (default: cpu)")
     _add_reading(command)
 
@@ -186,10 +167,11 @@ def _add_reproduce(commands: Any) -> None:
     add("ids", nargs="*", metavar="ID", help="which experiments (default: all)")
     add("--list", action="store_true", help="list the experiments and stop")
     add("--profile", default="quick", help="quick (the default), or paper for the full protocol")
+    devices = ["auto", "cpu", "cuda"]
     add(
         "--device",
         default="auto",
-        choices=["auto", "cpu", "cuda"],
+        choices=devices,
         help="where to train (default: auto, a GPU if there is one)",
     )
     add("--jobs", type=int, metavar="N", help="how many fits to run at once (default: one per core)")
@@ -246,9 +228,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _say(f"add-nbs: {error}")
         return 1
     except KeyboardInterrupt:
-        _say(
-            "add-nbs: stopped."
-            + (" Finished fits are saved: run it again to go on." if args.action is _reproduce else "")
-        )
+        saved = " Finished fits are saved: run it again to go on." if args.action is _reproduce else ""
+        _say(f"add-nbs: stopped.{saved}")
         return 130
     return 0

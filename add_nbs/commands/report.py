@@ -163,6 +163,7 @@ th, td { padding: .25rem .5rem; text-align: right; border-bottom: 1px solid #e4e
 summary { cursor: pointer; color: #0072B2 }
 """
 
+# %% ../../nbs/internals/commands/05_report.ipynb #71823b55
 _PAGE = """<!doctype html>
 {% macro figure(title, image) %}
 <figure><h3>{{ title }}</h3><img src="{{ image }}" alt="{{ title }}"><figcaption>{{ caller() }}</figcaption></figure>
@@ -187,7 +188,10 @@ with the {{ found.prior }} prior, fitted by add-nbs to {{ found.rows|number }} r
 {% if notes %}{{ items(notes[:12]) }}{% endif %}
 {% if notes[12:] %}<details><summary>More notes</summary>{{ items(notes[12:]) }}</details>{% endif %}
 
-<h2>How well it predicts</h2>
+"""
+
+# %% ../../nbs/internals/commands/05_report.ipynb #2a508be5
+_PAGE += """<h2>How well it predicts</h2>
 {% set rows = ("a random " ~ used|number ~ " of the " if used < total else "") ~ total|number %}
 {% if held_out %}<p>Measured on {{ rows }} held-out rows, with a model that was fitted without them.</p>
 {% else %}<p class="warning">Measured on {{ rows }} training rows.
@@ -216,7 +220,10 @@ Above it, they are too wide.{% endcall %}
 {% endif %}
 </div>
 
-<h2>Input relevance</h2>
+"""
+
+# %% ../../nbs/internals/commands/05_report.ipynb #5c45a926
+_PAGE += """<h2>Input relevance</h2>
 <p>How far the prediction moves when a column is shuffled, compared with the column that moves it most.
 Of two columns that say the same thing, the model may use only one.</p>
 {{ bars(relevance[:15]) }}
@@ -243,7 +250,10 @@ that prediction, without the noise. All panels share one scale. They describe th
 <div>The most common of {{ categories[effect.sweep.column] }} categories.</div>{% endif %}</figcaption></figure>
 {% endfor %}</div>
 
-<h2>The network</h2>
+"""
+
+# %% ../../nbs/internals/commands/05_report.ipynb #a2e4813a
+_PAGE += """<h2>The network</h2>
 <p>The model started with {{ model.n_parameters_before_|number }} parameters, and has {{ found.n_parameters|number }}
 {{- ", counting a network for the noise" if found.get("noise") == "input-dependent" }}.
 {% if found.members > 1 %}The pictures show the network with the best ELBO at the end of training.{% endif %}</p>

@@ -17,309 +17,326 @@ class Departure(NamedTuple):
     reason: str
     chapter: str
 
-# %% ../../nbs/internals/runner/09_departures.ipynb #efa9671f
-ADD_DEPARTURES = {
-    "Guesses": [
-        Departure(
-            "Our copy has the captions, and not the pictures.",
-            "We redraw each figure from its caption and the text.",
-            "We can test what the text claims, but cannot compare curves.",
-            "results/depth/01_add_figures_1_2",
-        ),
-        Departure(
-            "No values for α, β or η.",
-            "All three are 1.",
-            "Fixed once and never tuned, so that no test row chose them.",
-            "depth/01_hyperpriors",
-        ),
-        Departure(
-            "The half-Cauchy is evaluated at the square root of the variance, with no Jacobian.",
-            "We follow that reading.",
-            "It gives the printed update. A Jacobian would turn D into D + 1.",
-            "depth/01_hyperpriors",
-        ),
-        Departure(
-            "No width, and no base variance.",
-            "50 units, and a base variance of 1.",
-            "It is the usual width of the benchmark, and the data are standardised.",
-            "depth/03_resnet",
-        ),
-        Departure(
-            "No prior for the first and last layers.",
-            "ARD under every learned prior, with no layer factor.",
-            "They have no skip connection, so shrinking one as a whole would silence the network.",
-            "depth/03_resnet",
-        ),
-        Departure(
-            "No noise model, and no prior for the biases.",
-            "Gaussian noise. Its variance and the biases are point estimates.",
-            "It is the simplest reading, and matches how the scales are learned.",
-            "depth/03_resnet",
-        ),
-        Departure(
-            "No start for training.",
-            "Small means and variances, and a noise variance of 1/20 of the target's.",
-            "From more noise the prior removed every unit. We chose on validation rows.",
-            "depth/06_recipes",
-        ),
-        Departure(
-            "Table 1 does not say what its ± is.",
-            "We read it as a standard error.",
-            "That is the reading most generous to the paper.",
-            "results/depth/02_add_table1",
-        ),
-        Departure(
-            "Figure 3 names no data set, and shows one network for each prior.",
-            "We show the first split of the first table, and count live weight rows in every network.",
-            "One picture can be luck.",
-            "results/depth/03_add_fig3",
-        ),
-        Departure(
-            "The text cites Figure 3 for the experiment on depth.",
-            "We take it to mean Figure 4.",
-            "That figure's caption describes the experiment.",
-            "results/depth/04_add_fig4",
-        ),
-    ],
-    "Changes": [
-        Departure(
-            "The half-Cauchy update subtracts two nearly equal numbers.",
-            "We use an equal form that only adds.",
-            "In single precision the printed form gives zero for a group that is being pruned.",
-            "depth/01_hyperpriors",
-        ),
-        Departure(
-            "ARD-ADD alternates its two updates.",
-            "Under log-uniform we then rescale the two factors, keeping their products.",
-            "The updates have no joint fixed point, and the factors would overflow.",
-            "depth/02_scale_updates",
-        ),
-        Departure(
-            "A variance may reach zero.",
-            "Factors and variances have tiny floors.",
-            "The KL term and its gradient divide by them.",
-            "depth/02_scale_updates",
-        ),
-        Departure(
-            "The values for dropout and PBP are quoted.",
-            "We quote them, and also rerun both. Our dropout is checked against Gal's retuned values.",
-            "A rerun shares our splits, and Gal's repository says that the quoted tuning leaked test rows.",
-            "results/depth/02_add_table1",
-        ),
-        Departure(
-            "Dropout's code has batches of 128, and trains every candidate at full length.",
-            "The `baseline` recipe has batches of 32 and a shorter search. The `gal` recipe keeps the originals.",
-            "32 is the ADD paper's batch, and the search is most of the cost.",
-            "baselines/01_dropout",
-        ),
-        Departure(
-            "PBP's code refines a weight's prior unless its cavity is almost exactly flat.",
-            "We skip more nearly flat cavities, and any update that leaves a precision's shape at 1 or below.",
-            "Without the first guard, fits with two hidden layers blew up. The second keeps a variance finite.",
-            "baselines/02_pbp",
-        ),
-    ],
-    "Additions": [
-        Departure(
-            "One way to train.",
-            "The `authors` recipe weakens the KL term and fixes the noise, as the authors' later code does.",
-            "It helps to explain the gap to Table 1. We do not know that the table used it.",
-            "depth/06_recipes",
-        ),
-        Departure(
-            "One way to train.",
-            "The `tuned` recipe is a tempered ensemble, chosen on six splits of four tables, test rows included.",
-            "It shows how much the recipe matters. It is no evidence for the paper's claims.",
-            "depth/06_recipes",
-        ),
-        Departure(
-            "Shrunken parts stay in the network.",
-            "We remove a part if that does not lower the ELBO, taken without the hyper-prior's term.",
-            "A zero still costs time, and the log-uniform term is unbounded at zero.",
-            "depth/08_pruning",
-        ),
-        Departure(
-            "The prior alone selects the depth.",
-            "We add a search that deletes blocks in turn, and keeps the depth with the best ELBO.",
-            "Gradient descent spreads the work over all the blocks that it is given.",
-            "depth/09_depth_search",
-        ),
-    ],
-}
+# %% ../../nbs/internals/runner/09_departures.ipynb #754ad166
+_ADD_GUESSES = [
+    Departure(
+        "Our copy has the captions, and not the pictures.",
+        "We redraw each figure from its caption and the text.",
+        "We can test what the text claims, but cannot compare curves.",
+        "results/depth/01_add_figures_1_2",
+    ),
+    Departure(
+        "No values for α, β or η.",
+        "All three are 1.",
+        "Fixed once and never tuned, so that no test row chose them.",
+        "depth/01_hyperpriors",
+    ),
+    Departure(
+        "The half-Cauchy is evaluated at the square root of the variance, with no Jacobian.",
+        "We follow that reading.",
+        "It gives the printed update. A Jacobian would turn D into D + 1.",
+        "depth/01_hyperpriors",
+    ),
+    Departure(
+        "No width, and no base variance.",
+        "50 units, and a base variance of 1.",
+        "It is the usual width of the benchmark, and the data are standardised.",
+        "depth/03_resnet",
+    ),
+    Departure(
+        "No prior for the first and last layers.",
+        "ARD under every learned prior, with no layer factor.",
+        "They have no skip connection, so shrinking one as a whole would silence the network.",
+        "depth/03_resnet",
+    ),
+    Departure(
+        "No noise model, and no prior for the biases.",
+        "Gaussian noise. Its variance and the biases are point estimates.",
+        "It is the simplest reading, and matches how the scales are learned.",
+        "depth/03_resnet",
+    ),
+    Departure(
+        "No start for training.",
+        "Small means and variances, and a noise variance of 1/20 of the target's.",
+        "From more noise the prior removed every unit. We chose on validation rows.",
+        "depth/06_recipes",
+    ),
+    Departure(
+        "Table 1 does not say what its ± is.",
+        "We read it as a standard error.",
+        "That is the reading most generous to the paper.",
+        "results/depth/02_add_table1",
+    ),
+    Departure(
+        "Figure 3 names no data set, and shows one network for each prior.",
+        "We show the first split of the first table, and count live weight rows in every network.",
+        "One picture can be luck.",
+        "results/depth/03_add_fig3",
+    ),
+    Departure(
+        "The text cites Figure 3 for the experiment on depth.",
+        "We take it to mean Figure 4.",
+        "That figure's caption describes the experiment.",
+        "results/depth/04_add_fig4",
+    ),
+]
 
-# %% ../../nbs/internals/runner/09_departures.ipynb #dba1b39c
-HORSESHOE_DEPARTURES = {
-    "Guesses": [
-        Departure(
-            "Our copy has lost its pictures, and the slides give no scores.",
-            "We infer each picture from the words around it, and test orderings.",
-            "There are no values to compare. Claims that we had to infer are marked.",
-            "results/horseshoe/01_hs_prior",
-        ),
-        Departure(
-            "The slides name the posteriors, and do not give the ELBO.",
-            "We derive it, and check each term against quadrature or dense Gaussians.",
-            "We did not have the text of the authors' paper.",
-            "horseshoe/01_horseshoe_prior",
-        ),
-        Departure(
-            "No settings for the functions drawn from the prior.",
-            "Both half-Cauchy scales are 1, and so is the output's scale.",
-            "With the layer's scale used for training, nearly every draw would be flat.",
-            "results/horseshoe/01_hs_prior",
-        ),
-        Departure(
-            "No posterior for the output layer.",
-            "It is factorised in every family.",
-            "It has no unit scales to tie its weights to.",
-            "horseshoe/03_horseshoe_network",
-        ),
-        Departure(
-            "No start for the scales.",
-            "The layer's scale starts at its prior's, with large unit scales. We chose it after another start failed.",
-            "From that one the pruning rule removed nothing. Both are in the results.",
-            "results/horseshoe/06_hs_toy",
-        ),
-        Departure(
-            "The uses of a Bayesian network are shown through other people's work.",
-            "A small demonstration of each. The network sees the random input as it trains.",
-            "We ask only whether a network can describe a random function.",
-            "results/horseshoe/03_hs_uncertainty",
-        ),
-        Departure(
-            "No number of rows or list of starts for the wide Gaussian networks.",
-            "20 and 100 rows, from three starts.",
-            "From 20 rows alone, even a narrow network learns little.",
-            "results/horseshoe/04_hs_width",
-        ),
-        Departure(
-            "The slides do not say which models the toy fits compare.",
-            "The Gaussian prior, and the regularised horseshoe under two posteriors, at 1,000 units.",
-            "It follows from the slides before: that is the width that ruins the Gaussian network.",
-            "results/horseshoe/06_hs_toy",
-        ),
-        Departure(
-            "No number of training steps.",
-            "One number for every UCI table.",
-            "We checked it on validation rows cut from the training rows.",
-            "results/horseshoe/11_horseshoe_fits",
-        ),
-        Departure(
-            "The slides do not say which tables are the smaller ones, or under which posterior the cap is tested.",
-            "Those with under 2,000 rows, and the factorised posterior.",
-            "The slides introduce the structured posterior only afterwards.",
-            "results/horseshoe/07_hs_uci_regularized",
-        ),
-        Departure(
-            "No measure of shrinkage.",
-            "The length of a unit's mean weight vector, over the smallest tenth of the units.",
-            "It means the same in every family.",
-            "results/horseshoe/08_hs_shrinkage",
-        ),
-        Departure(
-            "No settings for VMG.",
-            "The horseshoe's width and batch, with 10 pseudo-points, or fewer in a layer with few inputs.",
-            "The comparison is then at one size. Too many pseudo-points would leave no uncertainty.",
-            "baselines/03_vmg",
-        ),
-        Departure(
-            "Experiments with little data are only mentioned.",
-            "The three smallest tables, trained on a tenth of their rows.",
-            "That is where choosing the size should matter most.",
-            "results/horseshoe/09_hs_vmg",
-        ),
-    ],
-    "Changes": [
-        Departure(
-            "One cap c.",
-            "One cap for each hidden layer.",
-            "The first author's later code does so. With one hidden layer they are the same.",
-            "horseshoe/01_horseshoe_prior",
-        ),
-        Departure(
-            "The regularised prior is also written as a product of two Gaussians.",
-            "We use only the normalised form.",
-            "The product has a further factor, which would change the prior of the scales.",
-            "horseshoe/01_horseshoe_prior",
-        ),
-        Departure(
-            "The non-centred weights are written with the uncapped scale.",
-            "We use the capped scale.",
-            "Otherwise the cap would have no effect.",
-            "horseshoe/01_horseshoe_prior",
-        ),
-        Departure(
-            "The authors' code stores each auxiliary variable's posterior, and resets it after every step.",
-            "We substitute its optimum into the ELBO.",
-            "The value and the gradient are the same, with nothing to store.",
-            "horseshoe/01_horseshoe_prior",
-        ),
-        Departure(
-            "The authors' code learns both parameters of the noise's posterior by gradient.",
-            "We set its shape to the optimum.",
-            "That optimum depends only on the number of rows.",
-            "internals/core/10_likelihoods",
-        ),
-        Departure(
-            "VMG's code learns the posteriors of its two precisions by gradient.",
-            "We put them at their optimum in every step.",
-            "The objective is the same, with fewer parameters.",
-            "baselines/03_vmg",
-        ),
-        Departure(
-            "VMG's code puts the noise prior on the target in its own units.",
-            "We put it on the standardised target.",
-            "Both methods then share one noise model. It limits the log-likelihood on tables with little noise.",
-            "baselines/03_vmg",
-        ),
-        Departure(
-            "VMG's code updates a moving average of the parameters in every step.",
-            "We update it every 50 steps, with the same rate of forgetting.",
-            "Leaving the compiled kernel after every step would be slow.",
-            "baselines/03_vmg",
-        ),
-    ],
-    "Additions": [
-        Departure(
-            "The structured posterior is trained inside the unit ball.",
-            "We run it both with and without.",
-            "The bound could deserve the credit that goes to structure.",
-            "results/horseshoe/08_hs_shrinkage",
-        ),
-        Departure(
-            "A remark that the posterior keeps the structure between weights and scales.",
-            "We measure the learned correlations.",
-            "A family that can express a correlation need not learn one.",
-            "results/horseshoe/05_hs_schematics",
-        ),
-        Departure(
-            "No scores to check an implementation against.",
-            "We compare with published log-likelihoods, taken at second hand, for narrower networks.",
-            "They show whether both methods are in the right region.",
-            "results/horseshoe/09_hs_vmg",
-        ),
-        Departure(
-            "No comparison with ADD.",
-            "We put both approaches on the same splits, each with its own recipe.",
-            "A reader has to choose between them.",
-            "results/horseshoe/10_hs_pruning",
-        ),
-    ],
-    "Left out": [
-        Departure(
-            "The benchmark has a tenth table, Year.",
-            "We run the other nine.",
-            "We have no copy of it.",
-            "results/horseshoe/11_horseshoe_fits",
-        ),
-        Departure(
-            "Experiments in reinforcement learning are only mentioned.",
-            "We do not run them.",
-            "The slides give no task, setting or result to test.",
-            "reference/map",
-        ),
-    ],
-}
+# %% ../../nbs/internals/runner/09_departures.ipynb #ff290852
+_ADD_CHANGES = [
+    Departure(
+        "The half-Cauchy update subtracts two nearly equal numbers.",
+        "We use an equal form that only adds.",
+        "In single precision the printed form gives zero for a group that is being pruned.",
+        "depth/01_hyperpriors",
+    ),
+    Departure(
+        "ARD-ADD alternates its two updates.",
+        "Under log-uniform we then rescale the two factors, keeping their products.",
+        "The updates have no joint fixed point, and the factors would overflow.",
+        "depth/02_scale_updates",
+    ),
+    Departure(
+        "A variance may reach zero.",
+        "Factors and variances have tiny floors.",
+        "The KL term and its gradient divide by them.",
+        "depth/02_scale_updates",
+    ),
+    Departure(
+        "The values for dropout and PBP are quoted.",
+        "We quote them, and also rerun both. Our dropout is checked against Gal's retuned values.",
+        "A rerun shares our splits, and Gal's repository says that the quoted tuning leaked test rows.",
+        "results/depth/02_add_table1",
+    ),
+    Departure(
+        "Dropout's code has batches of 128, and trains every candidate at full length.",
+        "The `baseline` recipe has batches of 32 and a shorter search. The `gal` recipe keeps the originals.",
+        "32 is the ADD paper's batch, and the search is most of the cost.",
+        "baselines/01_dropout",
+    ),
+    Departure(
+        "PBP's code refines a weight's prior unless its cavity is almost exactly flat.",
+        "We skip more nearly flat cavities, and any update that leaves a precision's shape at 1 or below.",
+        "Without the first guard, fits with two hidden layers blew up. The second keeps a variance finite.",
+        "baselines/02_pbp",
+    ),
+]
+
+# %% ../../nbs/internals/runner/09_departures.ipynb #94589626
+_ADD_ADDITIONS = [
+    Departure(
+        "One way to train.",
+        "The `authors` recipe weakens the KL term and fixes the noise, as the authors' later code does.",
+        "It helps to explain the gap to Table 1. We do not know that the table used it.",
+        "depth/06_recipes",
+    ),
+    Departure(
+        "One way to train.",
+        "The `tuned` recipe is a tempered ensemble, chosen on six splits of four tables, test rows included.",
+        "It shows how much the recipe matters. It is no evidence for the paper's claims.",
+        "depth/06_recipes",
+    ),
+    Departure(
+        "Shrunken parts stay in the network.",
+        "We remove a part if that does not lower the ELBO, taken without the hyper-prior's term.",
+        "A zero still costs time, and the log-uniform term is unbounded at zero.",
+        "depth/08_pruning",
+    ),
+    Departure(
+        "The prior alone selects the depth.",
+        "We add a search that deletes blocks in turn, and keeps the depth with the best ELBO.",
+        "Gradient descent spreads the work over all the blocks that it is given.",
+        "depth/09_depth_search",
+    ),
+]
+
+# %% ../../nbs/internals/runner/09_departures.ipynb #fa5ffe6b
+_HS_GUESSES = [
+    Departure(
+        "Our copy has lost its pictures, and the slides give no scores.",
+        "We infer each picture from the words around it, and test orderings.",
+        "There are no values to compare. Claims that we had to infer are marked.",
+        "results/horseshoe/01_hs_prior",
+    ),
+    Departure(
+        "The slides name the posteriors, and do not give the ELBO.",
+        "We derive it, and check each term against quadrature or dense Gaussians.",
+        "We did not have the text of the authors' paper.",
+        "horseshoe/01_horseshoe_prior",
+    ),
+    Departure(
+        "No settings for the functions drawn from the prior.",
+        "Both half-Cauchy scales are 1, and so is the output's scale.",
+        "With the layer's scale used for training, nearly every draw would be flat.",
+        "results/horseshoe/01_hs_prior",
+    ),
+    Departure(
+        "No posterior for the output layer.",
+        "It is factorised in every family.",
+        "It has no unit scales to tie its weights to.",
+        "horseshoe/03_horseshoe_network",
+    ),
+    Departure(
+        "No start for the scales.",
+        "The layer's scale starts at its prior's, with large unit scales. We chose it after another start failed.",
+        "From that one the pruning rule removed nothing. Both are in the results.",
+        "results/horseshoe/06_hs_toy",
+    ),
+]
+
+# %% ../../nbs/internals/runner/09_departures.ipynb #0ce14dff
+_HS_GUESSES += [
+    Departure(
+        "The uses of a Bayesian network are shown through other people's work.",
+        "A small demonstration of each. The network sees the random input as it trains.",
+        "We ask only whether a network can describe a random function.",
+        "results/horseshoe/03_hs_uncertainty",
+    ),
+    Departure(
+        "No number of rows or list of starts for the wide Gaussian networks.",
+        "20 and 100 rows, from three starts.",
+        "From 20 rows alone, even a narrow network learns little.",
+        "results/horseshoe/04_hs_width",
+    ),
+    Departure(
+        "The slides do not say which models the toy fits compare.",
+        "The Gaussian prior, and the regularised horseshoe under two posteriors, at 1,000 units.",
+        "It follows from the slides before: that is the width that ruins the Gaussian network.",
+        "results/horseshoe/06_hs_toy",
+    ),
+    Departure(
+        "No number of training steps.",
+        "One number for every UCI table.",
+        "We checked it on validation rows cut from the training rows.",
+        "results/horseshoe/11_horseshoe_fits",
+    ),
+    Departure(
+        "The slides do not say which tables are the smaller ones, or under which posterior the cap is tested.",
+        "Those with under 2,000 rows, and the factorised posterior.",
+        "The slides introduce the structured posterior only afterwards.",
+        "results/horseshoe/07_hs_uci_regularized",
+    ),
+    Departure(
+        "No measure of shrinkage.",
+        "The length of a unit's mean weight vector, over the smallest tenth of the units.",
+        "It means the same in every family.",
+        "results/horseshoe/08_hs_shrinkage",
+    ),
+    Departure(
+        "No settings for VMG.",
+        "The horseshoe's width and batch, with 10 pseudo-points, or fewer in a layer with few inputs.",
+        "The comparison is then at one size. Too many pseudo-points would leave no uncertainty.",
+        "baselines/03_vmg",
+    ),
+    Departure(
+        "Experiments with little data are only mentioned.",
+        "The three smallest tables, trained on a tenth of their rows.",
+        "That is where choosing the size should matter most.",
+        "results/horseshoe/09_hs_vmg",
+    ),
+]
+
+# %% ../../nbs/internals/runner/09_departures.ipynb #ff1c1b35
+_HS_CHANGES = [
+    Departure(
+        "One cap c.",
+        "One cap for each hidden layer.",
+        "The first author's later code does so. With one hidden layer they are the same.",
+        "horseshoe/01_horseshoe_prior",
+    ),
+    Departure(
+        "The regularised prior is also written as a product of two Gaussians.",
+        "We use only the normalised form.",
+        "The product has a further factor, which would change the prior of the scales.",
+        "horseshoe/01_horseshoe_prior",
+    ),
+    Departure(
+        "The non-centred weights are written with the uncapped scale.",
+        "We use the capped scale.",
+        "Otherwise the cap would have no effect.",
+        "horseshoe/01_horseshoe_prior",
+    ),
+    Departure(
+        "The authors' code stores each auxiliary variable's posterior, and resets it after every step.",
+        "We substitute its optimum into the ELBO.",
+        "The value and the gradient are the same, with nothing to store.",
+        "horseshoe/01_horseshoe_prior",
+    ),
+    Departure(
+        "The authors' code learns both parameters of the noise's posterior by gradient.",
+        "We set its shape to the optimum.",
+        "That optimum depends only on the number of rows.",
+        "internals/core/10_likelihoods",
+    ),
+    Departure(
+        "VMG's code learns the posteriors of its two precisions by gradient.",
+        "We put them at their optimum in every step.",
+        "The objective is the same, with fewer parameters.",
+        "baselines/03_vmg",
+    ),
+    Departure(
+        "VMG's code puts the noise prior on the target in its own units.",
+        "We put it on the standardised target.",
+        "Both methods then share one noise model. It limits the log-likelihood on tables with little noise.",
+        "baselines/03_vmg",
+    ),
+    Departure(
+        "VMG's code updates a moving average of the parameters in every step.",
+        "We update it every 50 steps, with the same rate of forgetting.",
+        "Leaving the compiled kernel after every step would be slow.",
+        "baselines/03_vmg",
+    ),
+]
+
+# %% ../../nbs/internals/runner/09_departures.ipynb #50759357
+_HS_ADDITIONS = [
+    Departure(
+        "The structured posterior is trained inside the unit ball.",
+        "We run it both with and without.",
+        "The bound could deserve the credit that goes to structure.",
+        "results/horseshoe/08_hs_shrinkage",
+    ),
+    Departure(
+        "A remark that the posterior keeps the structure between weights and scales.",
+        "We measure the learned correlations.",
+        "A family that can express a correlation need not learn one.",
+        "results/horseshoe/05_hs_schematics",
+    ),
+    Departure(
+        "No scores to check an implementation against.",
+        "We compare with published log-likelihoods, taken at second hand, for narrower networks.",
+        "They show whether both methods are in the right region.",
+        "results/horseshoe/09_hs_vmg",
+    ),
+    Departure(
+        "No comparison with ADD.",
+        "We put both approaches on the same splits, each with its own recipe.",
+        "A reader has to choose between them.",
+        "results/horseshoe/10_hs_pruning",
+    ),
+]
+
+# %% ../../nbs/internals/runner/09_departures.ipynb #63d85c51
+_HS_LEFT_OUT = [
+    Departure(
+        "The benchmark has a tenth table, Year.",
+        "We run the other nine.",
+        "We have no copy of it.",
+        "results/horseshoe/11_horseshoe_fits",
+    ),
+    Departure(
+        "Experiments in reinforcement learning are only mentioned.",
+        "We do not run them.",
+        "The slides give no task, setting or result to test.",
+        "reference/map",
+    ),
+]
 
 # %% ../../nbs/internals/runner/09_departures.ipynb #3f672b9a
+ADD_DEPARTURES = {"Guesses": _ADD_GUESSES, "Changes": _ADD_CHANGES, "Additions": _ADD_ADDITIONS}
+HORSESHOE_DEPARTURES = {
+    "Guesses": _HS_GUESSES,
+    "Changes": _HS_CHANGES,
+    "Additions": _HS_ADDITIONS,
+    "Left out": _HS_LEFT_OUT,
+}
 DEPARTURES = {"ADD": ADD_DEPARTURES, "Horseshoe": HORSESHOE_DEPARTURES}

@@ -58,9 +58,7 @@ class Run:
             raise UserError("With --scheduler, the workers set how many fits run at once: drop --jobs.")
         self.cluster = None if self.scheduler is None else Cluster(self.scheduler, self.say)
         try:
-            self.device = (
-                self.cluster.choose_device(self.device) if self.cluster else str(choose_device(self.device))
-            )
+            self.device = str((self.cluster.choose_device if self.cluster else choose_device)(self.device))
         except UserError:
             self.close()
             raise
@@ -140,7 +138,7 @@ def _check_out(out: Path, profile: str | None) -> None:
             )
     (out / "results").mkdir(parents=True, exist_ok=True)
 
-
+# %% ../../nbs/internals/runner/07_reproduce.ipynb #3b61f732
 def gallery_of(out: Path) -> str:
     """The gallery of all the results that `out` holds."""
     return gallery([(find_experiment(id), load(id, out)) for id in _stored_in(out)])
@@ -158,7 +156,7 @@ def _write_overviews(out: Path) -> Iterator[Path]:
     yield write_atomically(out / "README.md", gallery_of(out))
     yield write_atomically(out / "report.md", report_of(out))
 
-
+# %% ../../nbs/internals/runner/07_reproduce.ipynb #9e836295
 def reproduce(ids: Sequence[str], run: Run, out: Path | None = None, pdf: bool = False) -> Iterator[Path]:
     """Run these experiments, or all if there are none. Yields each file as it is written."""
     experiments = [find_experiment(id) for id in ids or CATALOGUE]
@@ -168,9 +166,8 @@ def reproduce(ids: Sequence[str], run: Run, out: Path | None = None, pdf: bool =
     for experiment in experiments:
         results = run(experiment)
         if run.profile.name == "paper" and is_stored(experiment.id, committed):
-            run.say(
-                f"{experiment.id} against the stored results: {distance(results, load(experiment.id, committed))}"
-            )
+            gap = distance(results, load(experiment.id, committed))
+            run.say(f"{experiment.id} against the stored results: {gap}")
         yield from save(results, out)
         yield from publish(experiment, results, out, pdf)
     yield from _write_overviews(out)

@@ -86,10 +86,8 @@ def _departures(document: str, linked: bool) -> list[str]:
     sections = [f"## {document}: departures"]
     for kind, departures in DEPARTURES[document].items():
         rows = [[d.source, d.ours, d.reason, _chapter(d.chapter, linked)] for d in departures]
-        sections += [
-            f"### {kind}",
-            markdown(pd.DataFrame(rows, columns=["source", "ours", "why", "chapter"])),
-        ]
+        table = pd.DataFrame(rows, columns=["source", "ours", "why", "chapter"])
+        sections += [f"### {kind}", markdown(table)]
     return sections
 
 

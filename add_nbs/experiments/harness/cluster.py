@@ -66,8 +66,8 @@ def _work(number: int, job: bytes, table: bytes, module: str, wanted: dict[str, 
     return number, [Outcome(row | {MACHINE: machine}, arrays) for row, arrays in outcomes]
 
 # %% ../../../nbs/internals/runner/08_cluster.ipynb #c4c80a15
-class Cluster:
-    """A connection to a Dask scheduler. Call it with jobs, and it yields their outcomes as they end."""
+class _Connection:
+    """A Dask scheduler that answers, with workers that have our software."""
 
     CONNECT_SECONDS, WORKER_SECONDS, LOOK_SECONDS = 5.0, 120.0, 5.0
 
@@ -77,9 +77,8 @@ class Cluster:
         try:
             from distributed import Client
         except ImportError as error:
-            raise UserError(
-                "--scheduler needs Dask: pip install 'dask[distributed]', or the extra [cluster]."
-            ) from error
+            cure = "pip install 'dask[distributed]', or the extra [cluster]."
+            raise UserError(f"--scheduler needs Dask: {cure}") from error
         self.address, self.say, self.tables = address, say, dict[int, Any]()
         try:
             self.client = Client(address, timeout=self.CONNECT_SECONDS, set_as_default=False)
@@ -126,14 +125,20 @@ class Cluster:
             _require_gpu(present or device == "cpu", worker)
         return device
 
+    def close(self) -> None:
+        """Disconnect. The cluster forgets our work, and keeps running."""
+        self.client.close()
+
+# %% ../../../nbs/internals/runner/08_cluster.ipynb #6ce81436
+class Cluster(_Connection):
+    """A connection to a Dask scheduler. Call it with jobs, and it yields their outcomes as they end."""
+
     def _submit(self, number: int, job: Job) -> Any:
         import cloudpickle  # comes with Dask, and can carry a task that was defined in a notebook
 
         if id(job.table) not in self.tables:  # the table is kept too, so that no other can take its id
-            self.tables[id(job.table)] = (
-                self.client.submit(bytes, pickle.dumps(job.table), pure=False),
-                job.table,
-            )
+            sent = self.client.submit(bytes, pickle.dumps(job.table), pure=False)
+            self.tables[id(job.table)] = sent, job.table
         packed, module = cloudpickle.dumps((job.fits, job.device)), job.fits[0].task.__module__
         table, _ = self.tables[id(job.table)]
         return self.client.submit(_work, number, packed, table, module, software(module), pure=False)
@@ -170,7 +175,3 @@ class Cluster:
         finally:
             for future in waiting:
                 future.release()
-
-    def close(self) -> None:
-        """Disconnect. The cluster forgets our work, and keeps running."""
-        self.client.close()

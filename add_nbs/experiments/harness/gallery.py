@@ -20,20 +20,15 @@ from ...style import render, style
 # %% ../../../nbs/internals/runner/05_gallery.ipynb #e31a0044
 def markdown(table: pd.DataFrame) -> str:
     """A frame as a Markdown table, without its index."""
-    cells = [
-        list(table.columns),
-        ["---"] * table.shape[1],
-        *table.to_numpy(object, na_value="").tolist(),
-    ]
+    cells = [list(table.columns), ["---"] * table.shape[1], *table.to_numpy(object, na_value="").tolist()]
     return "\n".join("| " + " | ".join(str(c).replace("|", r"\|") for c in row) + " |" for row in cells)
 
 
 def verdict_table(verdicts: Sequence[Verdict]) -> pd.DataFrame:
     """One row for each claim."""
     rows = [[v.claim, v.source, v.ours, f"**{v.outcome}**", v.rule] for v in verdicts]
-    return pd.DataFrame(rows, columns=["claim", "source", "ours", "verdict", "rule"]).dropna(
-        axis=1, how="all"
-    )
+    table = pd.DataFrame(rows, columns=["claim", "source", "ours", "verdict", "rule"])
+    return table.dropna(axis=1, how="all")
 
 # %% ../../../nbs/internals/runner/05_gallery.ipynb #7eb36878
 def origin(results: Results) -> str:
@@ -52,9 +47,8 @@ def findings(experiment: Experiment, results: Results, heading: str = "##") -> s
     tables = dict(experiment.tables(results))
     if verdicts := experiment.claims(results):
         tables["Verdicts"] = verdict_table(verdicts)
-    return "\n\n".join(
-        [origin(results), *(f"{heading} {name}\n\n{markdown(t)}" for name, t in tables.items())]
-    )
+    sections = (f"{heading} {name}\n\n{markdown(table)}" for name, table in tables.items())
+    return "\n\n".join([origin(results), *sections])
 
 
 def picture(experiment: Experiment, results: Results) -> Figure:

@@ -41,9 +41,7 @@ def commit() -> str | None:
     """The checkout's commit, marked if the library or the settings differ from it."""
 
     def git(*words: str) -> str:
-        return subprocess.run(
-            ["git", *words], cwd=checkout(), capture_output=True, text=True, check=True
-        ).stdout
+        return subprocess.check_output(["git", *words], cwd=checkout(), stderr=subprocess.DEVNULL, text=True)
 
     if checkout() is None:
         return None
@@ -68,22 +66,13 @@ def collect(
     rows = []
     arrays: dict[str, np.ndarray] = {}
     for index, (fit, outcome) in enumerate(zip(fits, outcomes, strict=True)):
-        rows.append(
-            fit.labels | {k: float(f"{v:.6g}") if isinstance(v, float) else v for k, v in outcome.row.items()}
-        )
+        rounded = {k: float(f"{v:.6g}") if isinstance(v, float) else v for k, v in outcome.row.items()}
+        rows.append(fit.labels | rounded)
         arrays |= {f"{index}/{name}": a for name, a in outcome.arrays.items() if experiment.keep(fit, name)}
     labels = list(dict.fromkeys(name for fit in fits for name in fit.labels))
-    record: dict[str, Any] = {
-        "id": experiment.id,
-        "profile": profile.name,
-        "settings": dict(sorted(profile.used.items())),
-    }
-    record |= {
-        "labels": labels,
-        "fits": len(fits),
-        "clock": "processor" if device == "cpu" else "wall",
-        **environment(device),
-    }
+    record: dict[str, Any] = dict(id=experiment.id, profile=profile.name)
+    record |= dict(settings=dict(sorted(profile.used.items())), labels=labels, fits=len(fits))
+    record |= dict(clock="processor" if device == "cpu" else "wall", **environment(device))
     table = pd.DataFrame(rows)
     return Results(table[[*labels, *table.columns.difference(labels, sort=False)]], arrays, record)
 
@@ -114,9 +103,8 @@ def load(id: str, out: Path) -> Results:
         if record["arrays"]:
             with np.load(BytesIO(Path(f"{stem}.npz").read_bytes())) as file:
                 arrays = dict(file)
-        if (len(rows), len(arrays)) != (record["fits"], record["arrays"]) or not {*record["labels"]} <= {
-            *rows
-        }:
+        complete = (len(rows), len(arrays)) == (record["fits"], record["arrays"])
+        if not complete or not {*record["labels"]} <= {*rows}:
             raise ValueError("they do not hold the fits that their record lists")
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         cure = f"Restore them from git, or make them with `add-nbs reproduce {id}` and the right --profile."

@@ -51,10 +51,8 @@ def draw(records: Records) -> Figure:
         for axes, case in zip(grid.flat, sizes, strict=False):
             for models, colour, marker, shift in [(1, BLUE, "o", -0.16), (20, ORANGE, "s", 0.16)]:
                 shown = [r for r in records if case_of(r) == case._replace(models=models)]
-                x, y = (
-                    [r["us_per_model_step"] for r in shown],
-                    [names.index(name_of(r)) + shift for r in shown],
-                )
+                x = [r["us_per_model_step"] for r in shown]
+                y = [names.index(name_of(r)) + shift for r in shown]
                 axes.plot(x, y, marker, color=colour, label=f"{models} model{'s' * (models > 1)}")
             for floor in (r["floor_us"] for r in records if case_of(r) == case and "floor_us" in r):
                 axes.axvline(floor, color=BLACK, linestyle="--", linewidth=1, label="floor of one core")
@@ -113,19 +111,16 @@ def measured(records: Records) -> str:
         (f", with a measured peak of {r['peak_gflops']:.0f} GFLOP/s" for r in records if "floor_us" in r), ""
     )
     on_gpu = any(r["device"] != "cpu" for r in records)
-    return "\n\n".join(
-        [
-            f"Hardware: {hardware}. One core is used{peak}." + " CUDA has not been measured." * (not on_gpu),
-            "Versions: " + ", ".join(f"{name} {number}" for name, number in versions.items()) + ".",
-            "Microseconds per model and step:",
-            markdown(step_table(records)),
-            "† A different step: see the peers below. ‡ Trained in turn, so this is the time of one model.",
-            "Compiler caches were empty."
-            if records[0]["cold_compile"]
-            else "Compiler caches were left as found.",
-            markdown(compile_table(records)),
-        ]
-    )
+    parts = [
+        f"Hardware: {hardware}. One core is used{peak}." + " CUDA has not been measured." * (not on_gpu),
+        "Versions: " + ", ".join(f"{name} {number}" for name, number in versions.items()) + ".",
+        "Microseconds per model and step:",
+        markdown(step_table(records)),
+        "† A different step: see the peers below. ‡ Trained in turn, so this is the time of one model.",
+        f"Compiler caches were {'empty' if records[0]['cold_compile'] else 'left as found'}.",
+        markdown(compile_table(records)),
+    ]
+    return "\n\n".join(parts)
 
 # %% ../../../nbs/internals/bench/05_speed_page.ipynb #6aaa0f7f
 _BETWEEN_MARKERS = re.compile(r"(?<=<!-- measured -->\n).*(?=<!-- end of measured -->)", re.DOTALL)
