@@ -4,6 +4,7 @@ import json
 import pkgutil
 import re
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -57,6 +58,38 @@ def test_the_index_leads_to_every_notebook():
     index = TOP / "nbs" / "index.ipynb"
     linked = {(index.parent / link).resolve() for link in relative_links(prose(index))}
     assert [path.name for path in NOTEBOOKS if path not in {index, *linked}] == []
+
+
+def test_the_index_has_each_notebooks_own_title():
+    index = prose(TOP / "nbs" / "index.ipynb").lower()
+    titles = {
+        path: prose(path).partition("\n")[0].removeprefix("# ") for path in TOP.glob("nbs/*/**/[0-9]*.ipynb")
+    }
+    links = {path: f"[{title}]({path.relative_to(TOP / 'nbs').as_posix()})" for path, title in titles.items()}
+    assert [links[path] for path in NOTEBOOKS if path in links and links[path].lower() not in index] == []
+
+
+def neighbours():
+    """Each pair of chapters that follow one another in a folder. The internals have no order of reading."""
+    chapters = [
+        path
+        for path in NOTEBOOKS
+        if path.name[0].isdigit() and "internals" not in path.relative_to(TOP).parts
+    ]
+    return [(a, b) for a, b in pairwise(chapters) if a.parent == b.parent]
+
+
+def test_neighbouring_chapters_are_linked_and_none_links_to_itself():
+    apart = [a.name for a, b in neighbours() if b.name not in prose(a) and a.name not in prose(b)]
+    assert len(neighbours()) > 40 and apart == []
+    assert [path.name for path in NOTEBOOKS if path.name in relative_links(prose(path))] == []
+
+
+def test_next_and_last_chapter_mean_the_neighbours_in_the_folder():
+    true = {(a, "next", b.name) for a, b in neighbours()} | {(b, "last", a.name) for a, b in neighbours()}
+    pattern = r"\[(?:[Tt]he )?(next|last) chapter[^\]]*\]\(([^)#]+)"
+    said = {(path, *found) for path in NOTEBOOKS for found in re.findall(pattern, prose(path))}
+    assert said and said - true == set()
 
 
 def test_links_are_seen():

@@ -17,52 +17,89 @@ README = (TOP / "README.md").read_text(encoding="utf-8")
 
 
 def section(title):
-    """Its words on one line, without the links' targets."""
-    text = README.split(f"\n## {title}\n")[1].split("\n## ")[0]
-    return " ".join(re.sub(r"\]\([^)]*\)|[\[*]", "", text).split())
+    return README.split(f"\n## {title}\n")[1].split("\n## ")[0]
+
+
+def figures(text):
+    """The numbers that a reader sees, in order, each with its per cent sign."""
+    text = re.sub(r"\]\([^)]*\)|(Table|Figure)\s\d", "", text)
+    return re.findall(r"\d+(?:[.,]\d+)*%?", text)
+
+
+def differences(text, expected):
+    """What is expected and absent, and what is there and not expected.
+
+    Each expected string holds figures that belong together, such as the ends of a range. They must come in that
+    order. The words between them, and the order of the strings, are free.
+    """
+    left, absent = f" {' '.join(figures(text))} ", []
+    for run in sorted(expected, key=lambda run: -len(run.split())):
+        absent += [] if f" {run} " in left else [run]
+        left = left.replace(f" {run} ", " | ", 1)
+    return absent, figures(left)
 
 
 def widths():
     rows = stored("hs-pruning").where(method="regularized-horseshoe")
     rows = rows.assign(rise=rows["rmse_pruned"] / rows["rmse"] - 1)
     tables = rows.groupby("dataset")[["units", "rise"]].mean()
-    yield f"Of {rows['width'].max():.0f} units it keeps {tables.units.min():.0f} to {tables.units.max():.0f},"
-    yield f"by at most {tables.rise.max():.1%}"
+    yield f"{rows['width'].max():.0f}"
+    yield f"{tables.units.min():.0f} {tables.units.max():.0f}"
+    yield f"{tables.rise.max():.1%}"
 
 
 def depths():
     seconds = stored("add-depth").rows.groupby("method")["seconds"].mean()
-    yield f"{seconds['cross-validation'] / seconds['search']:.0f} times as fast as cross-validation"
+    yield f"{seconds['cross-validation'] / seconds['search']:.0f}"
 
 
 def leaderboard():
     errors, coverage = (means(stored("leaderboard"), column) for column in ("rmse", "coverage90"))
     wins = errors.idxmin(axis=1).value_counts()
-    yield f"lowest RMSE of {errors.shape[1]} methods on {wins['bnn']} of {len(errors)} tables"
-    yield f"90% intervals cover {coverage['bnn'].min():.0%} to {coverage['bnn'].max():.0%}"
-    yield f"boosting wins on {wins['hgb']} others"
+    yield from [f"{errors.shape[1]}", f"{wins['bnn']} {len(errors)}", f"{wins['hgb']}"]
+    yield from ["90%", f"{coverage['bnn'].min():.0%} {coverage['bnn'].max():.0%}"]
 
 
 def speeds():
     table = step_table(stored_records(TOP)).query("network == 'ARD-ADD'")
     leads, small = table.iloc[:, -1].str.strip("*").astype(float), table.eval("width == 50 and batch == 32")
-    yield f"at width 50 and batch 32 is {leads[small].min():.1f} to {leads[small].max():.1f} times as fast"
-    yield f"larger steps it is {leads[~small].min():.1f} to {leads[~small].max():.1f} times"
+    yield f"50 32 {leads[small].min():.1f} {leads[small].max():.1f}"
+    yield f"{leads[~small].min():.1f} {leads[~small].max():.1f}"
 
+
+def a_million_rows():
     cases = json.loads((TOP / large_tables.RESULTS).read_text())["cases"]
     ((fit, predict),) = ((c["fit"], c["predict"]) for c in cases if (c["rows"], c["columns"]) == (10**6, 10))
-    yield f"Predicting as many takes {predict['wall_seconds'] / 60:.1f} minutes"
-    yield f"of 10 columns fit in {fit['wall_seconds'] / 60:.1f} minutes and {fit['peak_mb'] / 1000:.1f} GB"
+    yield from ["10", f"{fit['wall_seconds'] / 60:.1f} {fit['peak_mb'] / 1000:.1f}"]
+    yield f"{predict['wall_seconds'] / 60:.1f}"
+
+
+# A finding is known by the page that it links to.
+FINDINGS = {
+    "figures/hs-pruning.md": widths,
+    "figures/add-depth.md": depths,
+    "figures/leaderboard.md": leaderboard,
+    "docs/speed.md": speeds,
+    "docs/large-tables.md": a_million_rows,
+}
 
 
 def test_every_figure_is_that_of_the_stored_results():
-    text = section("What we found")
-    for phrase in [*widths(), *depths(), *leaderboard(), *speeds()]:
-        assert phrase in text
-        text = text.replace(phrase, "")
-    assert not re.findall(r"\d", text + re.sub(r"(Table|Figure) \d", "", section("Limits"))), (
-        "an unchecked figure"
-    )
+    found = section("What we found")
+    assert [page for page in FINDINGS if f"({page})" not in found] == []
+    for item in re.split(r"\n- |\n\n", found):
+        expected = [run for page, runs in FINDINGS.items() if f"({page})" in item for run in runs()]
+        assert differences(item, expected) == ([], []), item
+    assert figures(section("Limits")) == [], "an unchecked figure"
+
+
+def test_words_may_change_and_figures_may_not():
+    expected = ["500", "3 161"]
+    assert differences("Of 500 units it keeps 3 to 161.", expected) == ([], [])
+    assert differences("Between 3 and 161 [of 500](a1.md) stay, as in Table 1.", expected) == ([], [])
+    assert differences("Of 500 it keeps 3 to 162.", expected) == (["3 161"], ["3", "162"])
+    assert differences("Of 161 it keeps 3 to 500.", expected) == (["3 161"], ["161", "3"])
+    assert differences("Of 500 it keeps 3 to 161, or 2%.", expected) == ([], ["2%"])
 
 
 @pytest.mark.parametrize(
