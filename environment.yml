@@ -40,8 +40,10 @@ dependencies:
   - setuptools>=77
   - sympy
   - pip:
+      - arviz-stats>=0.8
       - chardet>=7.8
       - jax  # a peer of `add-nbs bench`; conda's build needs another libabseil than its PyTorch
       - nbdev>=3.3
       - fastcore<2.3.34  # that release breaks execnb 0.3.4, with which nbdev runs notebooks
       - ngboost>=0.5  # for the leaderboard
+      - numpyro  # whose NUTS checks our sampler

@@ -22,9 +22,10 @@ MAY_IMPORT = {
     "networks": {"priors"},
     "training": {"priors", "networks"},
     "baselines": METHOD | {"data"},
-    "estimator": METHOD | {"tables"},
+    "sampling": METHOD,
+    "estimator": METHOD | {"sampling", "tables"},
     "commands": {"data", "estimator", "tables"},
-    "experiments": METHOD | {"data", "baselines", "estimator"},
+    "experiments": METHOD | {"data", "baselines", "sampling", "estimator"},
     "cli": {"commands", "estimator", "experiments"},
 }
 
@@ -55,7 +56,7 @@ def test_help_needs_nothing_heavy():
 
 def test_no_module_needs_the_notebook_tools_or_an_optional_library():
     loaded = loaded_by("import " + ", ".join(MODULES))
-    assert not {"nbdev", "fastcore", "IPython", "pooch", "dask", "distributed", "jax"} & loaded
+    assert not {"nbdev", "fastcore", "IPython", "pooch", "dask", "distributed", "jax", "arviz_stats"} & loaded
 
 
 def test_the_conda_environment_lists_every_dependency():
