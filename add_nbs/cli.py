@@ -71,7 +71,7 @@ def _show(model: Any, as_json: bool) -> None:
 def _fit(args: argparse.Namespace) -> None:
     from add_nbs.commands.fit_table import fit_table
 
-    names = ("random_state", "prior", "depth", "width", "members", "steps", "n_jobs", "device")
+    names = ("random_state", "prior", "depth", "width", "members", "steps", "n_jobs", "device", "inference")
     settings = {name: value for name in names if (value := getattr(args, name)) is not None}
     reading = _reading(args) | {"drop": args.drop, "text": args.text}
     model = fit_table(
@@ -98,9 +98,11 @@ def _add_fit(commands: Any) -> None:
     number = partial(add, type=int, metavar="N")
     number("--seed", dest="random_state", default=0, help="the random seed (default: 0)")
     add("--prior", help="ard-add (the default), ard, add, gaussian, horseshoe or regularized-horseshoe")
+    inferences = ["auto", "variational", "sampled"]
+    add("--inference", choices=inferences, help="default: auto, which samples tables of up to 2,000 rows")
     number("--depth", help="the most hidden layers")
     number("--width", help="the most units in a layer")
-    number("--members", help="how many networks to mix")
+    number("--members", help="how many networks to mix, or chains to run")
     number("--steps", help="training steps (default: follows the data)")
     number("--jobs", dest="n_jobs", default=-1, help="networks to train at once (default: one per core)")
     add("--device", choices=["auto", "cpu", "cuda"], help="where to train (default: cpu)")

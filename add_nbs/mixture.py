@@ -19,6 +19,14 @@ class Mixture(NamedTuple):
     means: np.ndarray
     sds: np.ndarray
 
+    def blurred(self, share: float) -> "Mixture":
+        """Move this share of the means' spread into each component (Liu and West). The mean and variance stay."""
+        if not share:
+            return self
+        centre, spread = self.means.mean(0), self.means.std(0)
+        means = centre + np.sqrt(1 - share**2) * (self.means - centre)
+        return Mixture(means, np.hypot(self.sds, share * spread))
+
     def log_prob(self, y: np.ndarray) -> np.ndarray:
         """The log density at each row's `y`."""
         logs = -0.5 * ((y - self.means) / self.sds) ** 2 - np.log(self.sds)

@@ -84,7 +84,9 @@ def test_pruning_really_removes(tmp_path):
     x = rng.normal(size=(2500, 4))
     y = x[:, 0] - x[:, 1] + 0.1 * rng.normal(size=2500)
     whole, small = (
-        BNNRegressor(depth=7, width=64, members=2, prune=p, random_state=0).fit(x[:500], y[:500])
+        BNNRegressor(depth=7, width=64, members=2, prune=p, inference="variational", random_state=0).fit(
+            x[:500], y[:500]
+        )
         for p in (False, True)
     )
     assert small.depth_ < whole.depth_ == 7 and small.widths_[0] < 64

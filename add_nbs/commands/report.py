@@ -63,9 +63,10 @@ def _number(value: float) -> str:
 def _structure(model: Any) -> dict[str, Any]:
     shapes = max(model.members_, key=lambda member: member["elbo"])["shapes"]
     kept = [shapes[0][0], *(units for _, units in shapes)]
-    full = [len(model.predictor_.x_mean), *[model.width] * model.depth, kept[-1]]
+    size = model.predictor_.network if (sampled := model.inference_ == "sampled") else model
+    full = [len(model.predictor_.x_mean), *[size.width] * size.depth, kept[-1]]
     searches = [member["elbo_by_depth"] for member in model.members_ if len(member["elbo_by_depth"]) > 1]
-    residual = model.prior in RESNET_PRIORS
+    residual = sampled or model.prior in RESNET_PRIORS
     return {
         "before": _image(draw_network(full, full, residual)),
         "after": _image(draw_network(kept, full, residual)),
@@ -181,10 +182,12 @@ _PAGE = """<!doctype html>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>{{ title }}</title><style>{{ css|safe }}</style></head><body>
 <h1>{{ title }}</h1>
-<p>{{ "A mixture of %d Bayesian neural networks"|format(found.members) if found.members > 1
+<p>{{ "%d draws from the posterior of a Bayesian neural network"|format(found.draws) if "draws" in found
+  else "A mixture of %d Bayesian neural networks"|format(found.members) if found.members > 1
   else "A Bayesian neural network" }}
 with the {{ found.prior }} prior, fitted by add-nbs to {{ found.rows|number }} rows.
 {% if "noise" in found %}The noise is {{ found.noise }}.{% endif %}</p>
+{% for doubt in found.doubts %}<p class="warning">{{ doubt }}</p>{% endfor %}
 {% if notes %}{{ items(notes[:12]) }}{% endif %}
 {% if notes[12:] %}<details><summary>More notes</summary>{{ items(notes[12:]) }}</details>{% endif %}
 
@@ -254,6 +257,19 @@ that prediction, without the noise. All panels share one scale. They describe th
 
 # %% ../../nbs/internals/commands/05_report.ipynb #a2e4813a
 _PAGE += """<h2>The network</h2>
+{% if "draws" in found %}
+<p>The draws come from {{ found.members }} {{ "chains" if found.members > 1 else "chain" }} of a sampler, and hold
+{{ found.n_parameters|number }} parameters in all.
+{% if found.rhat %}Their predictions have an R-hat of {{ "%.2f"|format(found.rhat) }}, and are worth
+{{ "%.0f"|format(found.ess) }} independent draws. An R-hat near 1 means that the chains agree. Above 1.1 each keeps to its
+own explanation of the rows, and the prediction mixes them.{% endif %}</p>
+<div class="grid">
+{% call figure("The network that was sampled", structure.before) %}Under each layer is its number of units. Text and dates
+may give several inputs each. An arc marks a residual block, whose output is added to its input.{% endcall %}
+{% if model.prune %}{% call figure("What the rows need of it", structure.after) %}The fewest layers and units that imitate
+a draw on the training rows. The others stay in the model, and carry its doubt about new rows.{% endcall %}{% endif %}
+</div>
+{% else %}
 <p>The model started with {{ model.n_parameters_before_|number }} parameters, and has {{ found.n_parameters|number }}
 {{- ", counting a network for the noise" if found.get("noise") == "input-dependent" }}.
 {% if found.members > 1 %}The pictures show the network with the best ELBO at the end of training.{% endif %}</p>
@@ -269,6 +285,7 @@ that is weighted as in training. Each network keeps its best depth, and is then 
 {% else %}<figure><h3>ELBO by depth</h3><p class="small">There was no search for the depth. That needs pruning,
 a depth above 1, and a prior other than the horseshoe.</p></figure>{% endif %}
 </div>
+{% endif %}
 </body></html>
 """
 

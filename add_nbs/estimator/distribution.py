@@ -36,7 +36,7 @@ class PredictiveDistribution:
             f, sd = means.numpy(), variances.sqrt().numpy()
             if moments is not None:
                 moments[:, place] = f.mean(0), f.std(0), np.sqrt((sd**2).mean(0))
-            return function(Mixture(f, sd), place).T
+            return function(Mixture(f, sd).blurred(self._predictor.blur), place).T
 
         answers = self._predictor.in_pieces(piece, self._x).T
         if moments is not None:

@@ -6,7 +6,7 @@
 __all__ = ['DRAWS', 'MOST_NOISE', 'fixed_draws', 'Predictor']
 
 # %% ../../nbs/estimator/03_predictor.ipynb #19aa2daa
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import count
 from typing import Any, cast
@@ -47,6 +47,7 @@ class Predictor(nn.Module):
     x_scale: Tensor
     y_mean: Tensor
     y_scale: Tensor
+    blur = 0.0  # the share of the draws' spread that a predictive distribution smooths over
     spread: Tensor  # a factor on every distance from the predicted mean, which calibration may set
 
     def __init__(
@@ -66,6 +67,16 @@ class Predictor(nn.Module):
         """The members."""
         return list(cast(Iterator[BayesianNetwork], self.members))
 
+    @property
+    def classifies(self) -> bool:
+        """Whether the outputs are scores of classes."""
+        return isinstance(self.nets()[0].likelihood, Categorical)
+
+    @property
+    def noise_varies(self) -> bool:
+        """Whether a regression's noise depends on the input."""
+        return self.noise is not None
+
     def standardise(self, x: Tensor) -> Tensor:
         """Raw inputs on the scale that the networks were trained on."""
         return (x.to(self.x_mean) - self.x_mean) / self.x_scale
@@ -76,7 +87,7 @@ class Predictor(nn.Module):
         return torch.cat([fixed_draws(net, z, member) for member, net in enumerate(self.nets())])
 
     def forward(self, x: Tensor) -> Tensor:
-        if isinstance(self.nets()[0].likelihood, Categorical):
+        if self.classifies:
             return self.outputs(x).softmax(-1).mean(0)
         return self.y_mean + self.y_scale * self.outputs(x)[..., 0].mean(0)
 
@@ -92,11 +103,28 @@ class Predictor(nn.Module):
         variances = (self.spread * self.y_scale) ** 2 * variances.expand_as(means)
         return self.y_mean + self.y_scale * means, variances
 
-    def in_pieces(self, function: Any, x: np.ndarray) -> np.ndarray:
-        """`function(rows, their place in x)` on a few rows at a time, joined along the first axis."""
+    def functions(self, k: int, rng: np.random.Generator) -> Callable[[Tensor], Tensor]:
+        """`k` whole networks from the posterior, as one function from raw inputs to (k, rows)."""
+        nets, generator = self.nets(), torch.Generator().manual_seed(int(rng.integers(2**62)))
+        drawn = [
+            cast(Any, nets[i]).sample_function(generator) for i in np.resize(rng.permutation(len(nets)), k)
+        ]
+
+        def evaluate(x: Tensor) -> Tensor:
+            z = self.standardise(x)
+            f = self.y_mean + self.y_scale * torch.stack([function(z)[:, 0] for function in drawn])
+            return f if self.spread == 1 else self(x).lerp(f, self.spread)
+
+        return evaluate
+
+    def _numbers_per_row(self) -> int:
         # Each draw has its own units, but all share the inputs. So many inputs need not make the pieces tiny.
         widest = max(max(p.shape[-1], min(max(p.shape), 128)) for p in self.parameters())
-        size = max(8, 2**17 // (DRAWS * max(widest, len(self.members))))
+        return DRAWS * max(widest, len(self.members))
+
+    def in_pieces(self, function: Any, x: np.ndarray) -> np.ndarray:
+        """`function(rows, their place in x)` on a few rows at a time, joined along the first axis."""
+        size = max(8, 2**17 // self._numbers_per_row())
         with torch.no_grad(), one_torch_thread():
             for start in range(0, max(1, len(x)), size):
                 place = slice(start, start + size)

@@ -7,14 +7,15 @@ __all__ = ['inputs_read', 'layer_shapes', 'relevance']
 
 # %% ../../nbs/estimator/06_relevance.ipynb #cf249348
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from .predictor import Predictor
+from .sampled_predictor import SampledPredictor
 from ..networks.horseshoe import HorseshoeNet
-from ..networks.likelihoods import Categorical
 from ..networks.resnet import BayesResNet
 
 # %% ../../nbs/estimator/06_relevance.ipynb #3a1792f2
@@ -47,24 +48,31 @@ def _split(net: Any, z: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, Any]:
     return first(z, torch.zeros_like), weights, rest
 
 # %% ../../nbs/estimator/06_relevance.ipynb #e4d0e83f
+def _shuffler(predictor: Predictor, z: torch.Tensor) -> Callable[[np.ndarray, torch.Tensor], torch.Tensor]:
+    """The members' outputs for the rows `z`, as a function of some inputs and of the changes in them."""
+    parts = [_split(net, z) for net in predictor.nets()]
+    return lambda inputs, d: torch.stack([rest(h + d @ w[inputs], torch.zeros_like) for h, w, rest in parts])
+
+
 @torch.no_grad()
 def relevance(
     predictor: Predictor, x: np.ndarray, weights: np.ndarray, groups: np.ndarray, n_columns: int
 ) -> np.ndarray:
     """The root mean square change in the prediction on shuffling each column, over the largest such change."""
-    rng, nets = np.random.default_rng(0), predictor.nets()
+    rng, sampled = np.random.default_rng(0), isinstance(predictor, SampledPredictor)
+    rows = int(np.clip(10_000 // n_columns, 16, 400)) if sampled else 1000
     z, other = (
-        predictor.standardise(torch.tensor(x[rng.choice(len(x), 1000, p=weights / weights.sum())]))
+        predictor.standardise(torch.tensor(x[rng.choice(len(x), rows, p=weights / weights.sum())]))
         for _ in range(2)
     )
-    parts = [_split(net, z) for net in nets]
+    outputs = predictor.shuffler(z) if isinstance(predictor, SampledPredictor) else _shuffler(predictor, z)
 
     def prediction(shuffled: np.ndarray) -> torch.Tensor:
-        d = other[:, shuffled] - z[:, shuffled]  # (rows, shuffled inputs)
-        f = torch.stack([rest(h + d @ weights[shuffled], torch.zeros_like) for h, weights, rest in parts])
-        return (f.softmax(-1) if isinstance(nets[0].likelihood, Categorical) else f).mean(0)
+        f = outputs(shuffled, other[:, shuffled] - z[:, shuffled])
+        return (f.softmax(-1) if predictor.classifies else f[..., :1]).mean(0)
 
     before, change = prediction(np.arange(0)), np.zeros(n_columns)
-    for column in {groups[i] for net in nets for i in inputs_read(net)}:
+    read = groups if sampled else [groups[i] for net in predictor.nets() for i in inputs_read(net)]
+    for column in set(read):
         change[column] = (prediction(np.flatnonzero(groups == column)) - before).square().mean().sqrt()
     return change / change.max() if change.max() > 0 else change

@@ -7,7 +7,7 @@ __all__ = ['sample_product', 'BayesLinear', 'BayesResNet']
 
 # %% ../../nbs/depth/03_resnet.ipynb #313f7dde
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import cast
 
 import torch
@@ -155,3 +155,16 @@ class BayesResNet(BayesianNetwork):
         for block in self.layers()[1:-1]:
             h = block.add_to(h, block(h, normal).relu())
         return self.last(h, normal)
+
+    @torch.no_grad()
+    def sample_function(self, generator: torch.Generator | None = None) -> Callable[[Tensor], Tensor]:
+        """One coherent function from the posterior. `forward` is right only for one input at a time."""
+        first, *blocks, last = (layer.sample(generator) for layer in self.layers())
+
+        def function(x: Tensor) -> Tensor:
+            h = (x @ first[:-1] + first[-1]).relu()
+            for block, weights in zip(self.layers()[1:-1], blocks, strict=True):
+                h = block.add_to(h, (h @ weights[:-1] + weights[-1]).relu())
+            return h @ last[:-1] + last[-1]
+
+        return function

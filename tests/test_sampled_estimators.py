@@ -1,0 +1,203 @@
+"""The estimators' contract under sampled inference, and what a surrogate needs under either kind."""
+
+import json
+import pickle
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from add_nbs import BNNClassifier, BNNRegressor, load
+from add_nbs.commands.report import write_report
+from add_nbs.errors import UserError
+from add_nbs.estimator import sampled_fit
+from add_nbs.estimator.encoding import DataWarning
+from add_nbs.estimator.members import ESTIMATOR_PRIORS
+from add_nbs.experiments.accuracy.small_problems import small_problem
+
+rng = np.random.default_rng(0)
+X = rng.normal(size=(100, 3))
+Y = X[:, 0] - X[:, 1] + 0.1 * rng.normal(size=100)
+
+
+def short(kind=BNNRegressor, **changes):
+    return kind(**dict(members=2, steps=2000, random_state=0) | changes)
+
+
+@parametrize_with_checks(
+    [
+        short(kind, members=1, steps=400, inference="sampled", width=4, depth=1)
+        for kind in (BNNRegressor, BNNClassifier)
+    ],
+    expected_failed_checks=lambda _: {
+        "check_sample_weight_equivalence_on_dense_data": "chains amplify rounding"
+    },
+)
+def test_scikit_learn(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize(
+    "rows, changes, expected",
+    [
+        (2000, {}, "sampled"),
+        (2001, {}, "variational"),
+        (2001, {"inference": "sampled"}, "sampled"),
+        (50, {"inference": "variational"}, "variational"),
+        (50, {"hyperprior": "half-cauchy"}, "sampled"),
+        (50, {"hyperprior": "log-uniform"}, "variational"),
+        (50, {"batch_size": 8}, "variational"),
+        (50, {"learning_rate": 0.01}, "variational"),
+        (50, {"steps": 999}, "variational"),
+    ],
+)
+def test_which_inference_is_taken(rows, changes, expected):
+    x = np.random.default_rng(0).normal(size=(rows, 2))
+    model = short(**dict(members=1, steps=1000, depth=1, width=4, noise="constant") | changes).fit(x, x[:, 0])
+    assert model.inference_ == model.describe()["inference"] == expected
+    assert (model.rhat_ is None) == (expected == "variational")
+    assert ("too narrow" in model.summary()) == (expected == "variational" and rows == 50)
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"inference": "exact"}, "inference"),
+        ({"inference": "sampled", "hyperprior": "log-uniform"}, "cannot be sampled"),
+        ({"noise": -1}, "noise"),
+        ({"noise": np.nan}, "noise"),
+        ({"noise": True}, "noise"),
+        ({"warm_start": "yes"}, "warm_start"),
+    ],
+)
+def test_a_bad_argument_is_named(changes, message):
+    with pytest.raises(UserError, match=message):
+        short(**changes).check_arguments()
+
+
+@pytest.mark.parametrize("prior", ESTIMATOR_PRIORS)
+def test_every_prior_fits_and_survives_a_file(prior, tmp_path):
+    model = short(prior=prior, noise="input-dependent").fit(X, Y)
+    assert model.inference_ == "sampled" and model.score(X, Y) > 0.98
+    assert model.relevance_[2] < 0.1 < model.relevance_[:2].min() and model.rhat_ > 0.9 and model.ess_ > 1
+    for other in (pickle.loads(pickle.dumps(model)), load(model.save(tmp_path / "model"))):
+        assert_array_equal(other.predict_interval(X), model.predict_interval(X))
+        assert other.describe() == json.loads(json.dumps(model.describe()))
+    assert_allclose(model.to_torch()(torch.tensor(X)), model.predict(X), atol=1e-12)
+
+
+def test_jobs_and_other_rows_change_nothing():
+    model = short().fit(X, Y)
+    assert_array_equal(model.predict(X), short(n_jobs=2).fit(X, Y).predict(X))
+    assert_allclose(np.array(model.predict_interval(X))[:, -1:], model.predict_interval(X[-1:]), rtol=1e-9)
+
+
+def test_the_torch_engine_samples_too():
+    assert short(inference="sampled", engine="torch", steps=400, noise="constant").fit(X, Y).score(X, Y) > 0.9
+
+
+def test_degenerate_tables():
+    flat = short().fit(X, np.full(100, 7.0))
+    assert_allclose(flat.predict_interval(X), 7.0)
+    assert np.isfinite(short().fit(X[:2], Y[:2]).predict_interval(X)).all()
+    assert short().fit(np.ones((100, 2)), Y).relevance_.max() == 0
+    assert short(inference="sampled", steps=1).fit(X, Y).rhat_ is None
+
+
+def test_a_harder_function_needs_more_units():
+    x = np.random.default_rng(0).uniform(-2, 2, (300, 3))
+    targets = x[:, 0], np.sin(2 * x[:, 0] * x[:, 1]) + np.cos(3 * x[:, 2])
+    line, waves = (short(steps=5000, noise=0.05).fit(x, y + 0.05 * rng.normal(size=300)) for y in targets)
+    assert line.depth_ <= waves.depth_ and 2 * sum(line.widths_) < sum(waves.widths_)
+    assert short(prune=False).fit(X, Y).widths_ == [16, 16, 16]
+
+
+@pytest.mark.parametrize("inference", ["sampled", "variational"])
+@pytest.mark.parametrize("prior", ["ard-add", "horseshoe"])
+def test_functions_are_whole_and_have_the_models_spread(prior, inference):
+    model, rows = short(prior=prior, inference=inference, depth=2).fit(X, Y), 2 * X[:20]
+    functions, dist = model.sample_functions(rows, 500, random_state=1), model.predict_dist(rows)
+    assert functions.shape == (500, 20) and (abs(functions.mean(0) - dist.mean) < 0.3 * dist.model_std).all()
+    assert np.median(functions.std(0) / dist.model_std) == pytest.approx(1, abs=0.15)
+    assert_allclose(model.sample_functions(np.r_[X, rows[::-1]], 500, 1)[:, :-21:-1], functions, atol=1e-9)
+    assert abs(model.sample_functions(rows + 1e-6, 500, 1) - functions).max() < 1e-3
+    assert not np.allclose(model.sample_functions(rows, 500, 2), functions)
+
+
+@pytest.mark.parametrize("inference", ["sampled", "variational"])
+def test_a_known_noise_is_kept(inference, tmp_path):
+    model = load(short(noise=np.float32(25), inference=inference).fit(X, 100 * Y).save(tmp_path / "model"))
+    assert_allclose(model.predict_dist(X).noise_std, 25, rtol=1e-5)
+    assert model.noise == 25 and model.score(X, 100 * Y) > 0.95
+
+
+def test_without_noise_the_functions_pass_through_the_rows():
+    x = np.linspace(0, 6, 10)[:, None]
+    model = BNNRegressor(noise=0, members=2, random_state=0).fit(x, np.sin(x[:, 0]))
+    assert abs(model.sample_functions(x, 20) - np.sin(x[:, 0])).max() < 0.02
+
+
+def test_a_warm_start_goes_on_from_the_last_fit_in_fewer_steps(monkeypatch):
+    calls, sample = [], sampled_fit.sample
+    monkeypatch.setattr(
+        sampled_fit, "sample", lambda *a: calls.append((a[2].steps, a[6] is not None)) or sample(*a)
+    )
+    model = BNNRegressor(members=1, warm_start=True, random_state=0).fit(X[:20], Y[:20])
+    assert model.fit(X[:30], Y[:30]).score(X, Y) > 0.95
+    model.fit(X[:30, :2], Y[:30])  # other columns
+    model.fit(1e6 * X[:30, :2], Y[:30])  # other units
+    model.set_params(warm_start=False).fit(1e6 * X[:30, :2], Y[:30])
+    assert [warm for _, warm in calls] == [False, True, False, False, False] and calls[1][0] < calls[0][0] / 2
+
+
+def test_repeated_rows_are_warned_of_but_not_rows_that_repeat_by_chance():
+    with pytest.warns(DataWarning, match="400 of 500 rows repeat"):
+        assert "400 of 500" in short(steps=1000).fit(np.tile(X, (5, 1)), np.tile(Y, 5)).summary()
+    with warnings.catch_warnings(action="error"):
+        short(BNNClassifier, steps=1000).fit(X > 0, Y > 0)
+
+
+def test_ratings_do_not_collapse_the_noise():
+    x = np.random.default_rng(0).normal(size=(600, 4))
+    y = np.rint(0.6 * x[:, 0] + 0.4 * np.random.default_rng(1).normal(size=600))
+    for noise in ("auto", "input-dependent"):
+        dist = short(noise=noise, steps=5000).fit(x[:300], y[:300]).predict_dist(x[300:])
+        assert dist.log_prob(y[300:]).mean() > -1
+
+
+def test_many_columns_are_covered_in_a_small_file(tmp_path):
+    x, y, x_test, y_test = small_problem("wide-60", seed=7)
+    model = BNNRegressor(random_state=0).fit(x, y)
+    assert np.mean(abs(model.predict_dist(x_test).cdf(y_test) - 0.5) < 0.45) >= 0.8
+    assert model.save(tmp_path / "model").stat().st_size < 5e6
+
+
+@pytest.mark.parametrize("rows, columns", [(2001, 30), (3500, 10)])
+def test_the_variational_fit_is_calibrated_where_auto_takes_it(rows, columns):
+    x, y, x_test, y_test = small_problem(f"friedman{columns}-{rows}", seed=7)
+    model = BNNRegressor(members=1, noise="constant", random_state=0).fit(x, y)
+    assert model.inference_ == "variational" and model.predictor_.spread != 1
+    assert 0.84 <= np.mean(abs(model.predict_dist(x_test).cdf(y_test) - 0.5) < 0.45) <= 0.97
+
+
+@pytest.mark.parametrize("kind", [BNNRegressor, BNNClassifier])
+def test_the_report_speaks_of_draws(kind, tmp_path):
+    y = Y if kind is BNNRegressor else np.where(Y > 0, "up", "down")
+    page = write_report(tmp_path / "report.html", short(kind).fit(X, y), X, y).read_text()
+    assert "128 draws" in page and "R-hat" in page and "ELBO" not in page
+
+
+@pytest.mark.parametrize("name", ["regressor", "classifier", "variational"])
+def test_files_of_format_2_always_open(name):
+    """These files and their expected numbers were written once, and must never be made again."""
+    folder = Path(__file__).parent / "format-2"
+    model, expected = load(folder / f"{name}.safetensors"), json.loads((folder / f"{name}.json").read_text())
+    rows = pd.DataFrame(expected["rows"])
+    found = model.predict_proba(rows) if name == "classifier" else model.predict_interval(rows)
+    assert_allclose(found, expected["predicted"], rtol=1e-7)
+    assert expected["described"].items() <= model.describe().items()
