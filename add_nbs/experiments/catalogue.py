@@ -37,6 +37,8 @@ CATALOGUE = {
     "hs-pruning": ("horseshoe.hs_pruning", "Horseshoe: pruning, and a comparison with ADD"),
     "hs-small-data": ("horseshoe.hs_vmg", "Horseshoe: against VMG with a tenth of the data"),
     "leaderboard": ("accuracy.leaderboard", "Ours: the default estimator against four rivals"),
+    "small-data": ("accuracy.small_data", "Ours: honest intervals from a few dozen rows"),
+    "posterior-check": ("accuracy.posterior_check", "Ours: variational posteriors against two samplers"),
 }
 
 

@@ -27,8 +27,10 @@ TOP = HERE.parents[1]
 SECTIONS = {
     "The book": ["nbs/index.ipynb"],
     "Start": ["nbs/start/*"],
+    "Guides": ["nbs/guides/*"],
     "Depth": ["nbs/depth/*"],
     "The horseshoe": ["nbs/horseshoe/*"],
+    "Sampling": ["nbs/sampling/*"],
     "Experiments": ["nbs/results/depth/*", "nbs/results/horseshoe/*", "nbs/results/*/*"],
     "Inside a fit": ["nbs/estimator/*"],
     "Engines": ["nbs/engines/*"],
