@@ -60,6 +60,13 @@ def leaderboard():
     yield from ["90%", f"{coverage['bnn'].min():.0%} {coverage['bnn'].max():.0%}"]
 
 
+def small_data():
+    rows = stored("small-data").rows
+    covered, ll = (rows.pivot_table(column, "problem", "method") for column in ("coverage90", "ll"))
+    yield from [f"{len(ll)}", "90%", f"{(ll['gp'] > ll['sampled']).sum()}"]
+    yield from (f"{covered[m].min():.0%} {covered[m].max():.0%}" for m in ("sampled", "variational"))
+
+
 def speeds():
     table = step_table(stored_records(TOP)).query("network == 'ARD-ADD'")
     leads, small = table.iloc[:, -1].str.strip("*").astype(float), table.eval("width == 50 and batch == 32")
@@ -78,6 +85,7 @@ def a_million_rows():
 FINDINGS = {
     "figures/hs-pruning.md": widths,
     "figures/add-depth.md": depths,
+    "figures/small-data.md": small_data,
     "figures/leaderboard.md": leaderboard,
     "docs/speed.md": speeds,
     "docs/large-tables.md": a_million_rows,
@@ -111,6 +119,7 @@ def test_words_may_change_and_figures_may_not():
         ("add-fig4", r"Both priors .*(Cauchy|uniform)", "not reproduced"),
         ("hs-uci-regularized", "", "not reproduced"),
         ("hs-small-data", "", "not reproduced"),
+        ("posterior-check", "Doubt in the gap: ensemble", "does not hold"),
         ("hs-shrinkage", "Structured shrinks harder", "partly reproduced"),
         ("hs-shrinkage", ".*without the unit ball", "does not hold"),
     ],

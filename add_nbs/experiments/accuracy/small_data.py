@@ -155,7 +155,9 @@ def _draw(results: Results) -> Figure:
     axes[1].set_xscale("symlog", linthresh=0.1, linscale=0.5)
     axes[1].xaxis.set_major_formatter("{x:g}")
     axes[1].set(
-        title="test log-likelihood", xlabel="nats below the highest (stretched axis)", xlim=(-0.02, None)
+        title="test log-likelihood",
+        xlabel="nats below the best (stretched axis)",
+        xlim=(-0.02, max(1, 1.6 * shown[1].max(axis=None))),
     )
     axes[2].set_xscale("log", base=2)
     axes[2].xaxis.set_major_formatter("{x:g}")

@@ -64,10 +64,12 @@ def _load_kernel() -> None:
 
 
 def time_fit(rows: int, columns: int, settings: dict[str, Any], path: str) -> dict[str, Any]:
-    """The cost of one fit on two threads. The model is saved to `path`."""
+    """The cost of one variational fit on two threads. The model is saved to `path`."""
     _load_kernel()
     x, y, _ = friedman(rows, columns, seed=0)
-    model, cost = _cost(lambda: BNNRegressor(n_jobs=2, random_state=0, **settings).fit(x, y))
+    model, cost = _cost(
+        lambda: BNNRegressor(n_jobs=2, random_state=0, inference="variational", **settings).fit(x, y)
+    )
     model.save(path)
     return {"rows": rows, "columns": columns, "members": model.members, "widths": model.widths_, "fit": cost}
 
