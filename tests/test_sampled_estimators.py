@@ -162,6 +162,42 @@ def test_repeated_rows_are_warned_of_but_not_rows_that_repeat_by_chance():
         short(BNNClassifier, steps=1000).fit(X > 0, Y > 0)
 
 
+def test_heavy_weights_wild_values_and_a_handful_of_rows_are_doubted():
+    with pytest.warns(DataWarning, match="3 times on average"):
+        short().fit(X, Y, sample_weight=3)
+    frame, here = pd.DataFrame(X, columns=["a", "b", "c"]), np.arange(100) == 40
+    with pytest.warns(DataWarning, match="the target is 50 in row 40, 'b' is -999 in row 40"):
+        short().fit(frame.assign(b=frame["b"].mask(here, -999)), np.where(here, 50, Y), np.arange(100) > 5)
+    with warnings.catch_warnings(action="error"):
+        assert (
+            short().fit(X, np.where(here, 50, Y), ~here).doubts_
+            == short(noise=0.1).fit(X[:8], Y[:8]).doubts_
+            == []
+        )
+        assert "So few rows" in short().fit(X[:8], Y[:8]).summary()
+
+
+def test_a_growing_table_gets_its_trial_for_the_noise():
+    x = np.random.default_rng(0).uniform(0, 10, size=(300, 1))
+    y = 10 * np.sin(x[:, 0]) + (0.2 + 0.5 * x[:, 0]) * np.random.default_rng(1).normal(size=300)
+    model = short(steps=8000, warm_start=True)
+    assert [model.fit(x[:n], y[:n]).describe()["noise"] for n in (70, 300)] == ["constant", "input-dependent"]
+
+
+def test_rows_that_agree_leave_the_doubt_that_a_known_noise_implies():
+    dist = short(noise=0.05).fit(X[:8], np.full(8, 5.0)).predict_dist(X)
+    assert np.median(dist.model_std) > 0.05 / 8**0.5 / 2
+    assert_allclose(dist.noise_std, 0.05)
+
+
+@pytest.mark.parametrize("inference", ["sampled", "variational"])
+def test_the_torch_module_takes_one_row_and_refuses_a_wrong_width(inference):
+    model = short(inference=inference).fit(X, Y)
+    assert_allclose(model.to_torch()(torch.tensor(X[0])), model.predict(X[:1]))
+    with pytest.raises(UserError, match="takes 3 inputs"):
+        model.to_torch()(torch.tensor(X[:, :1]))
+
+
 def test_ratings_do_not_collapse_the_noise():
     x = np.random.default_rng(0).normal(size=(600, 4))
     y = np.rint(0.6 * x[:, 0] + 0.4 * np.random.default_rng(1).normal(size=600))

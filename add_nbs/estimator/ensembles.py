@@ -65,7 +65,12 @@ def _standardised(x: np.ndarray, rows: np.ndarray | None, mean: np.ndarray, scal
 
 # %% ../../nbs/estimator/07_ensembles.ipynb #6f1aec0d
 def standardise(
-    x: np.ndarray, y: np.ndarray, weights: np.ndarray, classes: bool, rows: np.ndarray | None = None
+    x: np.ndarray,
+    y: np.ndarray,
+    weights: np.ndarray,
+    classes: bool,
+    rows: np.ndarray | None = None,
+    noise: str | float = "auto",
 ) -> tuple[TrainingSet, dict[str, Any]]:
     """The `rows` (None: all) of a raw table, standardised, and the scaling that a `Predictor` needs."""
     if rows is not None:
@@ -74,6 +79,8 @@ def standardise(
     y_mean, y_scale = (0.0, 1.0) if classes else map(float, mean_and_scale(y, weights))
     if y_scale == np.inf:
         y_scale = 1e-9 * (abs(y_mean) or 1)
+    if not isinstance(noise, str):
+        y_scale = max(y_scale, float(noise))  # rows that happen to agree do not show the function to be flat
     if not 1e-140 < y_scale < 1e140:
         raise UserError(f"The target's spread, {y_scale:.1g}, is too extreme to square. Change its units.")
     scaling = {"x_mean": x_mean, "x_scale": x_scale, "y_mean": y_mean, "y_scale": y_scale}
@@ -83,7 +90,7 @@ def standardise(
 def settle_noise(noise: str | float, data: TrainingSet, y_scale: float) -> tuple[str, float | None]:
     """The kind of noise, and its standardised variance if that is known."""
     if not isinstance(noise, str):
-        return "constant", float(np.clip(noise / y_scale, 1e-3, 1e12)) ** 2
+        return "constant", max(float(noise) / y_scale, 1e-3) ** 2
     return (
         noise if abs(data.y).max() > 0.01 else "constant"
     ), None  # a constant target has no noise to model
@@ -143,7 +150,7 @@ def fit_ensemble(
     if not design.n_classes and isinstance(noise, str) and (count := rows_to_spare(len(given))):
         spare = np.sort(np.random.default_rng(seed).choice(len(given), count, replace=False))
         held_out, rows = [array[given[spare]] for array in (x, y, weights)], np.delete(given, spare)
-    data, scaling = standardise(x, y, weights, bool(design.n_classes), rows)
+    data, scaling = standardise(x, y, weights, bool(design.n_classes), rows, noise)
     noise, known = settle_noise(noise, data, scaling["y_scale"])
     likelihood = GaussianNoise(known, learn=False) if known else None
 

@@ -24,8 +24,9 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d,
 
 from ..errors import DataError, UserError, require_choice, require_count
 from .distribution import PredictiveDistribution
+from .doubts import few_rows, heavy_weights, mixing, repeated_rows, wild_values
 from .encoding import DataWarning, Encoder
-from .ensembles import fit_ensemble, rows_to_spare
+from .ensembles import fit_ensemble
 from .members import ESTIMATOR_PRIORS, Design, default_schedule
 from .model_files import build_hyperprior, describe_hyperprior, read_model, write_model
 from .pilot import choose_design
@@ -78,19 +79,8 @@ def _weights(sample_weight: Any, n_rows: int) -> np.ndarray:
         remark = (
             f"sample_weight counts rows, and these add up to {weights.sum():.3g}: the prior will dominate."
         )
-        warnings.warn(f"{remark} For relative weights, divide them by their mean.", stacklevel=3)
+        warnings.warn(f"{remark} For relative weights, divide them by their mean.", stacklevel=4)
     return weights
-
-# %% ../../nbs/estimator/12_estimators.ipynb #1d846522
-def _repeats(x: np.ndarray, y: np.ndarray) -> list[str]:
-    rows = pd.DataFrame(x[:20_000]).assign(y=y[:20_000])
-    copies = pd.util.hash_pandas_object(rows, index=False).duplicated()
-    if copies.mean() < 0.3 or rows.nunique().max() < max(10, (~copies).sum() / 4):
-        return []
-    return [
-        f"{copies.sum():,} of {'the first ' * (len(x) > len(rows))}{len(rows):,} rows repeat an earlier row exactly, "
-        "target included. Each counts as new evidence, so the model may be too sure. If they are copies, drop them."
-    ]
 
 # %% ../../nbs/estimator/12_estimators.ipynb #464a92e2
 class _Arguments(BaseEstimator):
@@ -99,7 +89,7 @@ class _Arguments(BaseEstimator):
     Parameters
     ----------
     prior : "ard-add", "ard", "add", "gaussian", "horseshoe" or "regularized-horseshoe"
-        Horseshoe networks are plain stacks of `depth` layers, and choose only their widths.
+        The horseshoes select units, and not inputs. Trained variationally, they are plain stacks of `depth` layers.
     hyperprior : "auto", "log-uniform", "half-cauchy", "inverse-gamma", or an instance
         The prior on the variances of ARD and ADD. "auto" is the inverse gamma for sampling. Otherwise it is
         log-uniform, except where a classifier's trial run favours short training under the inverse gamma.
@@ -107,7 +97,7 @@ class _Arguments(BaseEstimator):
         The sampler takes a smaller network. With inference="sampled", any value but the default is its size.
     members : how many networks are trained and mixed, or how many chains are run.
     steps : those of the first stage of training, or of each chain. "auto" follows the data.
-    batch_size, learning_rate : those of the first stage of variational training.
+    batch_size, learning_rate : those of the first stage of variational training. Sampling has no use for them.
     engine : "auto", "fused" or "torch".
     noise : "auto", "constant", "input-dependent", or its known standard deviation in the target's units.
         For regression only.
@@ -173,14 +163,16 @@ class _Designed(_Arguments):
     def _design(self, n_rows: int, n_classes: int | None) -> Design:
         require_choice("prior", self.prior, ESTIMATOR_PRIORS)
         require_choice("inference", self.inference, ("auto", "variational", "sampled"))
-        if n_classes or not isinstance(self.noise, Real) or isinstance(self.noise, bool):
-            require_choice(
-                "noise", self.noise, ("auto", "constant", "input-dependent")[: 2 if n_classes else 3]
-            )
-        elif not 0 <= float(self.noise) < np.inf:
-            raise UserError(
-                f"noise is a standard deviation, and must be finite and not negative: got {self.noise}"
-            )
+        known = (
+            isinstance(self.noise, Real)
+            and not isinstance(self.noise, bool)
+            and 0 <= float(self.noise) < np.inf
+        )
+        if n_classes:
+            require_choice("noise", self.noise, ("auto", "constant"))
+        elif not known and self.noise not in ("auto", "constant", "input-dependent"):
+            choices = "auto, constant, input-dependent, or a standard deviation of 0 or more"
+            raise UserError(f"noise must be one of {choices}, got {self.noise!r}")
         for name in ("prune", "warm_start"):
             if getattr(self, name) not in (True, False):
                 raise UserError(f"{name} must be one of True, False, got {getattr(self, name)!r}")
@@ -217,11 +209,6 @@ class _Designed(_Arguments):
         return replace(request, width=width, depth=depth) if can_sample(hyperprior) else None
 
 # %% ../../nbs/estimator/12_estimators.ipynb #6d0297f0
-_UNCALIBRATED = (
-    "With so few rows, variational intervals are often too narrow. Sampled inference has better ones."
-)
-
-
 class _Fitting(_Designed):
     def _inputs(self, X: Any, fitting: bool = False) -> np.ndarray:
         if fitting:
@@ -241,6 +228,19 @@ class _Fitting(_Designed):
         if not len(X):
             raise UserError("X has no rows.")
         return self.encoder_.transform(X)
+
+    def _doubt(
+        self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, numbers: np.ndarray, sampled: bool
+    ) -> None:
+        names = self.encoder_.feature_names if self.encoder_ else [f"x{i}" for i in range(x.shape[1])]
+        columns, regression = [*zip(map(repr, names), x.T, strict=True)], self.task == "regression"
+        self.doubts_ = repeated_rows(x, y) + wild_values([("the target", y)] * regression + columns, numbers)
+        if sampled and regression and isinstance(self.noise, str):
+            self.doubts_ += heavy_weights(weights)
+        for doubt in self.doubts_:
+            warnings.warn(doubt, DataWarning, stacklevel=4)
+        if regression:
+            self.doubts_ += few_rows(len(x), sampled, known_noise=not isinstance(self.noise, str))
 
     def _train(
         self,
@@ -270,9 +270,10 @@ class _Fitting(_Designed):
         name: Any,
         sample_weight: Any,
         n_classes: int | None,
-        earlier: object,
+        earlier: tuple[object, int],
     ) -> Self:
         weights = _weights(sample_weight, len(x))
+        numbers = np.flatnonzero(weights)
         if not weights.all():
             x, y, weights = (array[weights > 0] for array in (x, y, weights))
         if len(x) < 2:
@@ -280,18 +281,16 @@ class _Fitting(_Designed):
         design, noise = self._design(len(x), n_classes), "constant" if n_classes else self.noise
         rng = np.random.RandomState() if self.random_state is None else check_random_state(self.random_state)
         seed, threads = int(rng.randint(2**31)), min(joblib.effective_n_jobs(self.n_jobs), self.members)
-        self.doubts_, how = _repeats(x, y), (noise, seed, threads, self.verbose)
-        for doubt in self.doubts_:
-            warnings.warn(doubt, DataWarning, stacklevel=3)
+        request, how = self._request(design, *x.shape), (noise, seed, threads, self.verbose)
+        self._doubt(x, y, weights, numbers, request is not None)
         predictor: Predictor
-        if request := self._request(design, *x.shape):
-            predictor = fit_sampled(request, x, y, weights, *how, earlier if self.warm_start else None)
+        if request:
+            predictor = fit_sampled(request, x, y, weights, *how, earlier if self.warm_start else (None, 0))
             with one_torch_thread():
                 self.members_ = describe_chains(predictor, x, y, weights, self.prune)
             self.n_parameters_before_ = predictor.theta.numel()
         else:
             predictor = self._train(design, (x, y, weights), how)
-            self.doubts_ += [_UNCALIBRATED] * (not n_classes and not rows_to_spare(len(x)))
         groups = np.arange(x.shape[1]) if self.encoder_ is None else self.encoder_.groups
         with one_torch_thread():
             self.relevance_ = relevance(predictor, x, weights, groups, self.n_features_in_)
@@ -305,8 +304,8 @@ class _Fitting(_Designed):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "predictor_")
 
-    def _forget(self) -> object:
-        earlier = getattr(self, "predictor_", None)
+    def _forget(self) -> tuple[object, int]:
+        earlier = getattr(self, "predictor_", None), getattr(self, "n_rows_", 0)
         for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("_")]:
             delattr(self, name)  # so that a fit that fails leaves no mixture of old and new
         return earlier
@@ -375,12 +374,16 @@ class _Findings(_Fitting):
                 f"Networks mixed: {found['members']}. Units in each hidden layer of the best: {units}.",
                 f"Parameters: {self.n_parameters_:,}, from {self.n_parameters_before_:,} at the start.",
             ]
-        mixing = (
+        net: Any = self.predictor_.network
+        needed = f" On these rows, {counted(self.depth_, 'layer')} of {units} would imitate it."
+        agreement = (
             f" R-hat {found['rhat']:.2f}, and {found['ess']:.0f} effective draws." if found["rhat"] else ""
         )
         return [
-            f"Networks sampled: {found['draws']}, by {counted(found['members'], 'chain')}.{mixing}",
-            f"Units {'needed ' * bool(self.prune)}in each hidden layer: {units}. Parameters: {self.n_parameters_:,}.",
+            f"Networks sampled: {found['draws']}, by {counted(found['members'], 'chain')}.{agreement}",
+            f"Each has {counted(net.depth, 'hidden layer')} of {net.width} units."
+            + needed * bool(self.prune),
+            *mixing(found["rhat"]),
         ]
 
     def summary(self) -> str:
@@ -395,6 +398,7 @@ class _Findings(_Fitting):
             return (", ".join(words[:12]) or "none") + more
 
         target = f" of {found['target']}" if found["target"] else ""
+        known = "" if isinstance(self.noise, str) else f", given as {self.noise:g}"
         classes = some([*map(str, found.get("classes", []))])
         return "\n".join(
             [
@@ -402,7 +406,7 @@ class _Findings(_Fitting):
                 *self._size_in_words(found),
                 f"Inputs by relevance: {some(used)}.",
                 f"Hardly or not used: {some(unused)}.",
-                f"Noise: {found['noise']}." if "noise" in found else f"Classes: {classes}.",
+                f"Noise: {found['noise']}{known}." if "noise" in found else f"Classes: {classes}.",
                 *found["doubts"],
             ]
         )

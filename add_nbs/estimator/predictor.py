@@ -16,7 +16,7 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor, nn
 
-from ..networks.base import BayesianNetwork
+from ..networks.base import BayesianNetwork, require_width
 from ..networks.likelihoods import Categorical
 from ..training.threads import one_torch_thread
 
@@ -79,7 +79,9 @@ class Predictor(nn.Module):
 
     def standardise(self, x: Tensor) -> Tensor:
         """Raw inputs on the scale that the networks were trained on."""
-        return (x.to(self.x_mean) - self.x_mean) / self.x_scale
+        if self.x_mean.ndim:
+            require_width(x, len(self.x_mean), "model")
+        return (torch.atleast_2d(x).to(self.x_mean) - self.x_mean) / self.x_scale
 
     def outputs(self, x: Tensor) -> Tensor:
         """Every draw of every member, on the standardised scale: (members * DRAWS, rows, outputs)."""

@@ -142,16 +142,17 @@ def fit_sampled(
     seed: int,
     threads: int = 1,
     verbose: bool = False,
-    earlier: object = None,
+    earlier: tuple[object, int] = (None, 0),
 ) -> SampledPredictor:
-    """Sample from raw rows of positive weight, going on from the `earlier` predictor if it has the same network."""
-    data, scaling = standardise(x, y, weights, bool(request.n_classes))
+    """Sample from raw rows of positive weight, going on from the `earlier` predictor, given with its number of rows."""
+    data, scaling = standardise(x, y, weights, bool(request.n_classes), noise=noise)
     (noise, known), lock = settle_noise(noise, data, scaling["y_scale"]), threading.Lock()
     if noise == "auto" and (len(data) < 80 or _has_ties(data.y)):
         noise = "constant"
-    if noise == "auto" and isinstance(earlier, SampledPredictor):
-        before = "input-dependent" if earlier.noise_varies else "constant"
-        noise = noise if _start(earlier, request.model(data, before), scaling, 1) is None else before
+    old, doubled = earlier[0], (earlier[1] // 80).bit_length() != (len(data) // 80).bit_length()
+    if noise == "auto" and isinstance(old, SampledPredictor) and not doubled:
+        before = "input-dependent" if old.noise_varies else "constant"
+        noise = noise if _start(old, request.model(data, before), scaling, 1) is None else before
     with tqdm(desc="sampling", total=0, unit="step", unit_scale=True, disable=not verbose) as bar:
 
         def watch(steps: int) -> None:
@@ -162,7 +163,10 @@ def fit_sampled(
         def run(
             model: Model, rows: TrainingSet, plan: Plan, chains: int, seed: int, start: Any = None
         ) -> Draws:
-            bar.total += chains * (plan.steps - plan.steps % plan.length)
+            bar.set_description(
+                "sampling" if rows is data else f"trying {model.likelihood} noise", refresh=False
+            )
+            bar.reset(chains * (plan.steps - plan.steps % plan.length))
             return sample(model, rows, plan, chains, seed, threads, start, watch)
 
         if noise == "auto":
@@ -170,7 +174,7 @@ def fit_sampled(
         elif noise == "input-dependent" and _has_ties(data.y):
             data = _unrounded(data, seed)
         model = request.model(data, noise, known)
-        start = _start(earlier, model, scaling, request.chains)
+        start = _start(old, model, scaling, request.chains)
         plan = request.plan(model.network, len(data), 1 if start is None or request.steps else 1 / 3)
         return _predictor(model, run(model, data, plan, request.chains, seed, start), data, scaling)
 
