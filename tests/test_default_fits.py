@@ -16,6 +16,9 @@ from add_nbs.training.schedules import Batches, TrainingSet
 from add_nbs.training.torch_engine import TorchEngine
 
 
+KINDS = ["auto", "variational"]  # these tables are small, so the first is sampled
+
+
 def rmse(a, b):
     return np.sqrt(np.mean((a - b) ** 2))
 
@@ -41,7 +44,13 @@ def test_the_prior_does_not_flatten_a_wave(seed):
     rng = np.random.default_rng(seed)
     x = rng.uniform(-3, 3, size=(800, 1))
     y = np.cos(2 * x[:, 0]) + 0.1 * rng.normal(size=800)
-    assert rmse(BNNRegressor(random_state=seed).fit(x[:300], y[:300]).predict(x[300:]), y[300:]) < 0.2
+    assert (
+        rmse(
+            BNNRegressor(inference=KINDS[seed % 2], random_state=seed).fit(x[:300], y[:300]).predict(x[300:]),
+            y[300:],
+        )
+        < 0.2
+    )
 
 
 def test_intervals_are_calibrated_and_the_two_spreads_are_apart():
@@ -60,10 +69,13 @@ def test_intervals_are_calibrated_and_the_two_spreads_are_apart():
     assert many.noise_std.mean() == pytest.approx(np.std(y_seen - 2 * x_seen[:, 0]), rel=0.02)
 
 
-def test_noise_that_grows_is_found():
+@pytest.mark.parametrize("inference", KINDS)
+def test_noise_that_grows_is_found(inference):
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 1, size=(1000, 1))
-    model = BNNRegressor(random_state=0).fit(x, x[:, 0] + (0.05 + x[:, 0]) * rng.normal(size=1000))
+    model = BNNRegressor(inference=inference, random_state=0).fit(
+        x, x[:, 0] + (0.05 + x[:, 0]) * rng.normal(size=1000)
+    )
     assert model.predict_dist([[0.15], [0.85]]).noise_std == pytest.approx([0.2, 0.9], rel=0.2)
 
 
@@ -100,7 +112,7 @@ def test_relevance_is_steady(seed):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(500, 10))
     y = 3 * x[:, 0] + np.sin(2 * x[:, 1]) + 0.1 * rng.normal(size=500)
-    relevance = BNNRegressor(random_state=seed).fit(x, y).relevance_
+    relevance = BNNRegressor(inference=KINDS[seed % 2], random_state=seed).fit(x, y).relevance_
     assert relevance.max() == 1 and relevance[:2].min() > 10 * relevance[2:].max()
 
 
@@ -129,9 +141,13 @@ def test_the_model_is_less_sure_far_from_the_data(prune):
 
 
 @pytest.mark.parametrize("table", [load_breast_cancer, load_wine, load_digits])
-def test_the_classifier_keeps_up_with_logistic_regression(table):
+@pytest.mark.parametrize("inference", KINDS)
+def test_the_classifier_keeps_up_with_logistic_regression(table, inference):
     (x, y), folds = table(return_X_y=True), StratifiedKFold(3, shuffle=True, random_state=0)
-    models = BNNClassifier(random_state=0), make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+    models = (
+        BNNClassifier(inference=inference, random_state=0),
+        make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)),
+    )
     ours, theirs = (
         -cross_val_score(model, x, y, cv=folds, scoring="neg_log_loss").mean() for model in models
     )

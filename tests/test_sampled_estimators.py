@@ -198,6 +198,20 @@ def test_the_torch_module_takes_one_row_and_refuses_a_wrong_width(inference):
         model.to_torch()(torch.tensor(X[:, :1]))
 
 
+def test_a_surprise_in_a_quiet_region_is_not_ruinous():
+    x = np.random.default_rng(0).uniform(size=(300, 1))
+    y = (0.01 + (x[:, 0] > 0.5)) * np.random.default_rng(1).normal(size=300)
+    dist = short(noise="input-dependent", steps=8000).fit(x, y).predict_dist([[0.1]])
+    assert np.ptp(dist.interval(0.9)) < 0.1 and dist.log_prob(1.0) > -8
+
+
+def test_sharpened_probabilities_survive_a_file(tmp_path):
+    model = short(BNNClassifier).fit(X, Y > 0)
+    assert 2 / 3 <= model.predictor_.spread < 1
+    assert_array_equal(load(model.save(tmp_path / "model")).predict_proba(X), model.predict_proba(X))
+    assert_allclose(model.to_torch()(torch.tensor(X)), model.predict_proba(X), atol=1e-12)
+
+
 def test_ratings_do_not_collapse_the_noise():
     x = np.random.default_rng(0).normal(size=(600, 4))
     y = np.rint(0.6 * x[:, 0] + 0.4 * np.random.default_rng(1).normal(size=600))

@@ -34,7 +34,8 @@ def partial_dependence(predictor: Predictor, x: np.ndarray, sweep: Sweep, classe
     def summary(rows: torch.Tensor, _: slice) -> np.ndarray:
         f = predictor.outputs(rows).softmax(-1) if classes else predictor.mixture(rows)[0][..., None]
         lower, upper = np.quantile(f.numpy(), [0.05, 0.95], axis=0)
-        return np.stack([lower, f.numpy().mean(0), upper], 1)  # (rows, 3, outputs)
+        mean = predictor(rows) if classes else f.mean(0)
+        return np.stack([lower, mean.numpy(), upper], 1)  # (rows, 3, outputs)
 
     changed, averages = x.copy(), []
     for setting in sweep.settings:

@@ -72,9 +72,11 @@ def _restore(record: dict[str, Any], tensors: dict[str, Tensor]) -> Predictor:
     if "sampled" in record:
         own = {name: tensors[name].clone() for name in ("theta", "precision", "trace")}
         network = Network(**record["sampled"])
-        return SampledPredictor(
+        sampled = SampledPredictor(
             network, record["classes"], scaling={n: t.numpy() for n, t in tensors.items()}, **own
         )
+        sampled.spread.copy_(tensors["spread"])
+        return sampled
     noise = _build(record["noise"]) if record["noise"] else None
     scaling = dict.fromkeys(["x_mean", "x_scale", "y_mean", "y_scale"], 0.0)
     predictor = Predictor([_build(member) for member in record["members"]], scaling, noise)

@@ -103,7 +103,11 @@ def _choose_noise(request: Request, data: TrainingSet, run: Callable[..., Draws]
         scores.append(dist.log_prob(held.y))
         errors.append(np.log(held.weights @ (dist.mean - held.y) ** 2) / 2)
     gain = (np.minimum(scores[1] - scores[0], 5) - max(0, errors[1] - errors[0])) * held.weights
-    return "input-dependent" if gain.mean() > gain.std() / np.sqrt(len(gain)) else "constant"
+    return (
+        "input-dependent"
+        if gain.mean() > 0.02 * held.weights.mean() + gain.std() / np.sqrt(len(gain))
+        else "constant"
+    )
 
 # %% ../../nbs/estimator/11_sampled_fit.ipynb #34e100d3
 def _unrounded(data: TrainingSet, seed: int) -> TrainingSet:
@@ -111,6 +115,22 @@ def _unrounded(data: TrainingSet, seed: int) -> TrainingSet:
     return TrainingSet(
         data.x, data.y + step * np.random.default_rng(seed).uniform(-0.5, 0.5, len(data)), data.weights
     )
+
+# %% ../../nbs/estimator/11_sampled_fit.ipynb #78c34f2a
+def _hedge(predictor: SampledPredictor, x: np.ndarray, weights: np.ndarray) -> None:
+    variances = predictor.in_pieces(lambda rows, _: predictor.mixture(rows)[1].mean(0), x)
+    every = np.arange(0, predictor.precision.numel() - 1, 64)
+    predictor.network.matrices(predictor.theta.view(-1, predictor.network.size))[-1][every, :, 1] = 0
+    predictor.precision.view(-1)[every] = predictor.y_scale**2 / np.average(variances, weights=weights)
+
+# %% ../../nbs/estimator/11_sampled_fit.ipynb #e0486a7a
+def _sharpen(predictor: SampledPredictor, x: np.ndarray, weights: np.ndarray) -> None:
+    def entropies(rows: torch.Tensor, _: slice) -> torch.Tensor:
+        p = predictor.outputs(rows).softmax(-1)
+        return torch.special.entr(torch.stack([p.mean(0).expand_as(p), p])).sum(-1).mean(1).T
+
+    total, own = weights @ predictor.in_pieces(entropies, x) + 1e-12
+    predictor.spread.fill_(1 / (1 + (1 - own / total) / 2))
 
 # %% ../../nbs/estimator/11_sampled_fit.ipynb #4fbd8441
 def _carried_over(old: SampledPredictor, scaling: dict[str, Any], chains: int) -> np.ndarray:
@@ -176,7 +196,12 @@ def fit_sampled(
         model = request.model(data, noise, known)
         start = _start(old, model, scaling, request.chains)
         plan = request.plan(model.network, len(data), 1 if start is None or request.steps else 1 / 3)
-        return _predictor(model, run(model, data, plan, request.chains, seed, start), data, scaling)
+        predictor = _predictor(model, run(model, data, plan, request.chains, seed, start), data, scaling)
+    if predictor.classes:
+        _sharpen(predictor, x, weights)
+    elif predictor.noise_varies:
+        _hedge(predictor, x, weights)
+    return predictor
 
 # %% ../../nbs/estimator/11_sampled_fit.ipynb #9d42e2b3
 def _mean_log_likelihoods(predictor: SampledPredictor, x: np.ndarray, y: np.ndarray) -> np.ndarray:

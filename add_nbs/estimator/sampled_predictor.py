@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from .predictor import Predictor
 from ..sampling.chains import diagnose
@@ -45,6 +46,10 @@ class SampledPredictor(Predictor):
 
     def outputs(self, x: Tensor) -> Tensor:
         return self.network(self.theta.flatten(0, 1), self.standardise(x))
+
+    def forward(self, x: Tensor) -> Tensor:
+        found = super().forward(x)
+        return normalize(found ** (1 / self.spread), p=1, dim=-1) if self.classes else found
 
     def mixture(self, x: Tensor) -> tuple[Tensor, Tensor]:
         f = self.outputs(x)
