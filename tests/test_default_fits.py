@@ -15,7 +15,6 @@ from add_nbs.estimator.members import ESTIMATOR_PRIORS
 from add_nbs.training.schedules import Batches, TrainingSet
 from add_nbs.training.torch_engine import TorchEngine
 
-
 KINDS = ["auto", "variational"]  # these tables are small, so the first is sampled
 
 
