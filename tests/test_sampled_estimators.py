@@ -198,11 +198,14 @@ def test_the_torch_module_takes_one_row_and_refuses_a_wrong_width(inference):
         model.to_torch()(torch.tensor(X[:, :1]))
 
 
-def test_a_surprise_in_a_quiet_region_is_not_ruinous():
+def test_a_surprise_in_a_quiet_region_is_not_ruinous(monkeypatch):
     x = np.random.default_rng(0).uniform(size=(300, 1))
     y = (0.01 + (x[:, 0] > 0.5)) * np.random.default_rng(1).normal(size=300)
-    dist = short(noise="input-dependent", steps=8000).fit(x, y).predict_dist([[0.1]])
-    assert np.ptp(dist.interval(0.9)) < 0.1 and dist.log_prob(1.0) > -8
+    hedged = short(noise="input-dependent", steps=8000).fit(x, y).predict_dist([[0.1]])
+    monkeypatch.setattr(sampled_fit, "_hedge", lambda *_: None)
+    plain = short(noise="input-dependent", steps=8000).fit(x, y).predict_dist([[0.1]])
+    assert plain.log_prob(1.0) < -20 and hedged.log_prob(1.0) > -8
+    assert np.ptp(hedged.interval(0.9)) < 1.15 * np.ptp(plain.interval(0.9))
 
 
 def test_sharpened_probabilities_survive_a_file(tmp_path):
