@@ -20,6 +20,7 @@ from ..errors import DivergenceError, UserError, require_choice, require_count
 from ..fingerprints import derive_seed
 from .kernel import FusedSweeps
 from .model import FIRST_PRECISION, Model
+from .other_noise import draw_noise
 from .steps import Chains, Orders, Seen, TorchSweeps
 from ..training.schedules import Check, TrainingSet, go_on
 from ..training.threads import side_by_side
@@ -84,7 +85,7 @@ class _Team:
     def __init__(
         self, model: Model, data: TrainingSet, plan: Plan, seeds: Sequence[int], tell: Callable
     ) -> None:
-        self.model, self.plan, self.tell = model, plan, tell
+        self.model, self.data, self.plan, self.tell = model, data, plan, tell
         self.engine = FusedSweeps(model, data) if plan.fused else TorchSweeps(model, data, plan.device)
         self.streams = [np.random.default_rng(seed).spawn(3) for seed in seeds]
         (tree, node, noise), d, n = model.groups, model.network.size, len(seeds)
@@ -93,6 +94,7 @@ class _Team:
         )
         self.shapes, self.usual_error = tree.posterior_shapes(counts), np.sqrt(plan.energy * d)
         self.most = max(1, _WORK_BETWEEN_CHECKS // (d * max(len(data), 256) * plan.length))
+        self.most = min(self.most, 8) if model.slices else self.most
         normal, values = (
             np.stack([rng.normal(size=(2, d)) for rng, _, _ in self.streams]),
             _first_values(model, data),
@@ -116,6 +118,10 @@ class _Team:
         for done in range(0, sweeps, self.most):
             seen.append(self.engine(self.chains, self.orders(n := min(self.most, sweeps - done), learn)))
             self.tell(n * self.plan.length * len(self.size))
+            if learn and self.model.slices:
+                rho = self.chains.values[:, self.model.groups.noise]
+                for c, (_, rng, _) in enumerate(self.streams):
+                    rho[c] = draw_noise(self.model, self.data, self.chains.theta[c], rho[c], rng)
         return Seen(*(np.sum(kind, 0) for kind in zip(*seen, strict=True)))
 
 # %% ../../nbs/sampling/04_chains.ipynb #afb1bae3
@@ -234,6 +240,8 @@ def _check_data(model: Model, data: TrainingSet) -> None:
         )
     if model.likelihood == "classes" and not np.isin(data.y, np.arange(model.network.n_out)).all():
         raise UserError(f"A label must be a whole number from 0 to {model.network.n_out - 1}.")
+    if model.likelihood == "count" and ((data.y < 0) | (data.y % 1 > 0)).any():
+        raise UserError("A count must be a whole number, and not negative.")
 
 # %% ../../nbs/sampling/04_chains.ipynb #2866fdf4
 def diagnose(predictions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from ..errors import UserError, require_choice, require_count, require_positive
+from ..networks.likelihoods import DEGREES
 from ..priors.hyperpriors import HalfCauchy, HyperPrior, InverseGamma
 from .gibbs import Ladder, Tree, ladder
 
@@ -72,7 +73,7 @@ class Network:
         return _affine(self.streams(theta, x)[-1], self.matrices(theta)[-1])
 
 # %% ../../nbs/sampling/02_model.ipynb #dffa7770
-LIKELIHOODS = ("constant", "input-dependent", "classes")
+LIKELIHOODS = ("constant", "input-dependent", "classes", "student-t", "count")
 NOISE_RANGE = 5.0
 
 
@@ -81,12 +82,22 @@ def log_noise_factor(f: Tensor) -> Tensor:
     return f[..., 1] / (1 + (f[..., 1] / NOISE_RANGE) ** 2).sqrt() if f.shape[-1] > 1 else 0 * f[..., 0]
 
 
+def _other_terms(kind: str, f: Tensor, y: Tensor, rho: Tensor) -> Tensor:
+    if kind == "student-t":
+        return -(DEGREES + 1) / 2 * torch.log1p(rho * (y - f) ** 2 / DEGREES)
+    near = y.clamp_min(1)  # measured from here, the terms stay small enough for float32
+    return y * (f - near.log()) - (y + rho) * ((rho + f.exp()) / (rho + near)).log()
+
+
 def log_likelihood(
     kind: str, f: Tensor, y: Tensor, weights: Tensor, precision: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The terms that depend on the outputs `f`, and the sum of squares that the noise's Gibbs draw needs."""
     if kind == "classes":
         logs = f.log_softmax(-1).gather(-1, y.long().expand(f.shape[:-1])[..., None])[..., 0] @ weights
+        return logs, torch.zeros_like(logs)
+    if kind in ("student-t", "count"):
+        logs = _other_terms(kind, f[..., 0], y, precision[..., None]) @ weights
         return logs, torch.zeros_like(logs)
     g = log_noise_factor(f)
     squares = ((y - f[..., 0]) ** 2 * torch.exp(-g)) @ weights
@@ -112,6 +123,7 @@ class Model:
     """A network, its likelihood and its priors, for inputs and a target that have mean 0 and variance 1.
 
     `noise` is the prior of the noise's precision. If that is known, it is `Ladder(precision)`.
+    Counts are not standardised: the log of their mean is the output plus `offset`.
     """
 
     network: Network
@@ -119,6 +131,7 @@ class Model:
     prior: str = "ard-add"
     hyperprior: HyperPrior = HYPERPRIOR
     noise: Ladder = NOISE
+    offset: float = 0.0
 
     def __post_init__(self) -> None:
         require_choice("likelihood", self.likelihood, LIKELIHOODS)
@@ -126,7 +139,9 @@ class Model:
         require_positive("the top of the noise's ladder", self.noise.top)
         for name, least in {"n_in": 1, "width": 1, "depth": 0, "n_out": 1}.items():
             require_count(name, getattr(self.network, name), least)
-        outputs = {"constant": 1, "input-dependent": 2}.get(self.likelihood, max(2, self.network.n_out))
+        outputs = {"classes": max(2, self.network.n_out), "input-dependent": 2}.get(self.likelihood, 1)
+        if self.offset and self.likelihood != "count":
+            raise UserError("Only the count likelihood has an offset.")
         if self.network.n_out != outputs:
             raise UserError(f"The {self.likelihood} likelihood needs a network with n_out={outputs}.")
 
@@ -134,6 +149,11 @@ class Model:
     def cap(self) -> float:
         """What the regularised horseshoe adds to each weight's precision."""
         return 1 / CAP_VARIANCE if self.prior == "regularized-horseshoe" else 0.0
+
+    @property
+    def slices(self) -> bool:
+        """Whether the noise is unknown and has no Gibbs step. Its prior must then be one gamma."""
+        return self.likelihood in ("student-t", "count") and bool(self.noise.shared)
 
     def _layer(self, tree: Tree, number: int) -> np.ndarray:
         (rows, columns), last = self.network.shapes[number], number == self.network.depth
@@ -153,7 +173,10 @@ class Model:
         nodes = [self._layer(tree, number) for number in range(self.network.depth + 1)]
         if self.likelihood == "input-dependent":
             nodes[-1][:, 1] = tree.hang(SECOND_OUTPUT, 1, SECOND_OUTPUT.top)
-        [noise] = tree.hang(Ladder(1.0) if self.likelihood == "classes" else self.noise, 1, FIRST_PRECISION)
+        held = Ladder(1.0 if self.likelihood == "classes" else FIRST_PRECISION)  # no Gibbs step moves a root
+        [noise] = tree.hang(
+            held if self.likelihood == "classes" or self.slices else self.noise, 1, FIRST_PRECISION
+        )
         return Groups(tree, np.concatenate([layer.ravel() for layer in nodes]), int(noise))
 
 # %% ../../nbs/sampling/02_model.ipynb #d4cc95cb
@@ -163,4 +186,6 @@ def draw_from_prior(model: Model, rng: np.random.Generator) -> tuple[np.ndarray,
     values = tree.start.copy()
     for i in np.flatnonzero(tree.level):
         values[i] = rng.gamma(tree.shape[i]) / values[tree.parent[i]]
+    if model.slices:
+        values[noise] = rng.gamma(model.noise.shared[0]) / model.noise.top
     return rng.normal(size=len(node)) / np.sqrt(values[node] + model.cap), values[noise]

@@ -76,7 +76,7 @@ class _Posterior:
 
     def place(self, theta: Tensor, precision: Tensor, noise: Tensor) -> _Place:
         with torch.enable_grad():
-            f = self.model.network(leaf := theta.detach().requires_grad_(), self.x)
+            f = self.model.network(leaf := theta.detach().requires_grad_(), self.x) + self.model.offset
             logs, squares = log_likelihood(self.model.likelihood, f, self.y, self.weights, noise)
             [pull] = torch.autograd.grad(logs.sum(), leaf)
         return _Place(theta, logs.detach() - (precision * theta**2).sum(-1) / 2, pull, squares.detach())
@@ -89,7 +89,8 @@ class TorchSweeps(_Posterior):
         self, theta: Tensor, u: Tensor, values: Tensor, C: Tensor, size: Tensor, orders: Orders
     ) -> tuple:
         precision, noise = values[:, self.node] + self.model.cap, values[:, self.noise]
-        scale = (precision + noise[:, None] * C).rsqrt()
+        unit = torch.ones_like(noise) if self.model.likelihood == "count" else noise  # of the curvature
+        scale = (precision + unit[:, None] * C).rsqrt()
         start = at = self.place(theta, precision, noise)
         v, errors = u, []
         for _ in range(orders.length):
@@ -99,7 +100,7 @@ class TorchSweeps(_Posterior):
             errors.append(first + second - (at.density - before.density))
         kept = (torch.stack(errors).abs() < orders.limit).all(0)  # NaN fails this too
         error = torch.stack(errors).square().mean(0).where(kept, orders.limit**2)
-        seen = error, ~kept, (at.pull**2 / noise[:, None]).where(kept[:, None], 0)
+        seen = error, ~kept, (at.pull**2 / unit[:, None]).where(kept[:, None], 0)
         theta, u = at.theta.where(kept[:, None], theta), v.where(kept[:, None], -u)
         return theta, u, at.squares.where(kept, start.squares), seen
 

@@ -17,12 +17,16 @@ from torch import Tensor, nn
 
 from ...networks.base import BayesianNetwork, Normal
 from add_nbs.networks.likelihoods import (
+    DEGREES,
     LEAST_NOISE,
     LOG_2PI,
+    STUDENT_CONSTANT,
     Categorical,
+    CountNoise,
     GammaNoise,
     GaussianNoise,
     InputDependentNoise,
+    StudentNoise,
 )
 from ..schedules import Chunk, TrainingSet
 from ..simd.arrays import Parameters, clear
@@ -89,6 +93,48 @@ def _input_dependent_noise(fit: Record) -> float:
         loss += 0.5 * share * (LOG_2PI + log(v) + r * r / v)
     return total(loss)
 
+# %% ../../../nbs/engines/08_fused_fit.ipynb #3e0229f2
+@part
+def _student_noise(fit: Record) -> float:
+    rho = get(fit.noise, 0)
+    precision, slope, loss = exp(splat(-rho)), splat(0), splat(0)
+    for b in range(0, fit.batch, LANES):
+        share, r = load(fit.share, b), load(fit.outputs, b) - load(fit.targets, b)
+        widened = DEGREES + r * r * precision
+        pull = share * r * precision * (DEGREES + 1) / widened
+        store(fit.d_outputs, b, pull)
+        slope += share - pull * r
+        loss += share * (0.5 * rho - STUDENT_CONSTANT + 0.5 * (DEGREES + 1) * log(widened / DEGREES))
+    put(fit.d_noise, 0, 0.5 * total(slope) * fit.learns_noise)
+    return total(loss)
+
+# %% ../../../nbs/engines/08_fused_fit.ipynb #b4ca48f6
+@part
+def _digamma(x: float) -> float:
+    below = 0.0
+    while x < 8:
+        below, x = below + 1 / x, x + 1
+    q = 1 / (x * x)
+    return math.log(x) - 0.5 / x - q * (1 / 12 - q * (1 / 120 - q / 252)) - below
+
+
+@part
+def _counts(fit: Record) -> float:
+    log_r, loss, slope = -np.float64(get(fit.noise, 0)), 0.0, 0.0
+    r = math.exp(log_r)
+    lgamma_r, digamma_r = math.lgamma(r), _digamma(r)
+    for b in range(fit.batch):
+        share, y = get(fit.share, b), np.float64(get(fit.targets, b))
+        log_mean = np.float64(get(fit.outputs, b)) + fit.offset
+        log_sum = max(log_r, log_mean) + math.log1p(math.exp(-abs(log_r - log_mean)))
+        pull = (y + r) * math.exp(log_mean - log_sum) - y
+        put(fit.d_outputs, b, share * pull)
+        slope += share * (r * (_digamma(y + r) - digamma_r + log_r - log_sum) + pull)
+        ways = math.lgamma(y + r) - lgamma_r - math.lgamma(y + 1)
+        loss -= share * (ways + r * (log_r - log_sum) + y * (log_mean - log_sum))
+    put(fit.d_noise, 0, slope * fit.learns_noise)
+    return loss
+
 # %% ../../../nbs/engines/08_fused_fit.ipynb #199a37a2
 @part
 def _categorical(fit: Record) -> float:
@@ -108,7 +154,14 @@ def _categorical(fit: Record) -> float:
     return total(loss)
 
 
-LIKELIHOODS = {GaussianNoise: 0, GammaNoise: 0, InputDependentNoise: 1, Categorical: 2}
+LIKELIHOODS = {
+    GaussianNoise: 0,
+    GammaNoise: 0,
+    InputDependentNoise: 1,
+    Categorical: 2,
+    StudentNoise: 3,
+    CountNoise: 4,
+}
 
 
 @part
@@ -116,6 +169,8 @@ def likelihood_gradient(fit: Record, c: float) -> float:
     """Fill `d_outputs` and the noise's gradient. Returns the likelihood's part of the loss, with its own KL."""
     if fit.likelihood == 0:
         return _constant_noise(fit, c)
+    if fit.likelihood > 2:
+        return _student_noise(fit) if fit.likelihood == 3 else _counts(fit)
     return _input_dependent_noise(fit) if fit.likelihood == 1 else _categorical(fit)
 
 # %% ../../../nbs/engines/08_fused_fit.ipynb #16d48b35
@@ -158,7 +213,10 @@ class FusedFit:
             "noise": self.parameters.value.get(noise, value),
             "d_noise": self.parameters.gradient.get(noise, gradient),
             "learns_noise": noise is not None and noise.requires_grad,
-            **{name: getattr(likelihood, name, 0.0) for name in ("a", "b", "log_prob_shift", "kl_shift")},
+            **{
+                name: getattr(likelihood, name, 0.0)
+                for name in ("a", "b", "log_prob_shift", "kl_shift", "offset")
+            },
         }
 
     def lay_out(self, net: Any, data: TrainingSet) -> Records:
