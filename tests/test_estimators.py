@@ -277,7 +277,7 @@ def test_bad_files_get_clear_errors(tmp_path):
         "cut short": content[: len(content) // 2],
         "not an add-nbs model, or": pickle.dumps("hello"),
         "but not an add-nbs model": safetensors.torch.save({"w": torch.ones(1)}),
-        "Upgrade add-nbs": content.replace(b'"version":"2"', b'"version":"3"'),
+        "Upgrade add-nbs": content.replace(b'"version":"3"', b'"version":"4"'),
         "checksum": content.replace(b"regression", b"regrassion"),
         "damaged": b"",
     }

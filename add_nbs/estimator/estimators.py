@@ -23,6 +23,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
 from ..errors import DataError, UserError, require_choice, require_count
+from . import several_targets
 from .distribution import PredictiveDistribution
 from .doubts import few_rows, heavy_weights, mixing, repeated_rows, wild_values
 from .encoding import DataWarning, Encoder
@@ -429,17 +430,23 @@ class _BNN(_Findings):
     def save(self, path: str | Path) -> Path:
         """Write the fitted model to one safetensors file, which `add_nbs.load` opens."""
         check_is_fitted(self)
+        return write_model(path, self.predictor_, self._record())
+
+    def _record(self) -> dict[str, Any]:
         arguments = {k: v.item() if isinstance(v, np.generic) else v for k, v in self.get_params().items()}
         arguments |= {"device": str(self.device)}
         if isinstance(self.hyperprior, HyperPrior):
             arguments["hyperprior"] = describe_hyperprior(self.hyperprior)
         if isinstance(self.random_state, np.random.RandomState):
             arguments["random_state"] = None
-        arrays = {name: _array_record(getattr(self, name)) for name in _ARRAYS if hasattr(self, name)}
         encoder = self.encoder_ and self.encoder_.to_dict()
         record = {"task": self.task, "arguments": arguments, "encoder": encoder}
+        if parts := getattr(self, "estimators_", None):
+            targets = [part._record() | {"encoder": None} for part in parts]  # they share the model's encoder
+            return record | {"targets": targets, "found": {"metadata_": self.metadata_}}
+        arrays = {name: _array_record(getattr(self, name)) for name in _ARRAYS if hasattr(self, name)}
         found = {name: getattr(self, name) for name in _FOUND} | {"doubts_": getattr(self, "doubts_", [])}
-        return write_model(path, self.predictor_, record | {"found": found, "arrays": arrays})
+        return record | {"found": found, "arrays": arrays}
 
 
 def _array_record(array: np.ndarray) -> dict[str, Any]:
@@ -457,10 +464,25 @@ def _name(y: Any) -> Any:
 class BNNRegressor(RegressorMixin, _BNN):
     __doc__ = _Arguments.__doc__
     task = "regression"
+    inference_, likelihood_, members_ = (several_targets.per_target() for _ in range(3))
+    depth_, widths_, rhat_, ess_ = (several_targets.per_target() for _ in range(4))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
 
     def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit to a table and numeric targets. A row of weight 2 counts as two rows."""
+        """Fit to a table and numeric targets. A row of weight 2 counts as two rows.
+
+        If `y` is (rows, targets), with two or more, each target gets a fit of its own in `estimators_`.
+        Every prediction then has a last axis of targets, and attributes such as `depth_` are lists.
+        """
+        parts = getattr(self, "estimators_", [])
         earlier = self._forget()
+        if several_targets.has_several(y):
+            several_targets.fit_each(self, X, y, sample_weight, parts)
+            return self
         x = self._inputs(X, fitting=True)
         targets = _target(y, len(x))
         try:
@@ -470,23 +492,31 @@ class BNNRegressor(RegressorMixin, _BNN):
         _require_finite("y", targets, "Drop that row.")
         return self._fit(x, targets, _name(y), sample_weight, None, earlier)
 
+    def _check_table(self, X: Any, sample_weight: Any) -> int:
+        """Check all that several targets share, and count the rows."""
+        self.check_arguments()
+        return len(_weights(sample_weight, len(self._inputs(X, fitting=True))))
+
+    def _distribution(self, x: np.ndarray) -> PredictiveDistribution:
+        if parts := getattr(self, "estimators_", None):
+            return several_targets.SeveralDistributions({p.target_name_: p._distribution(x) for p in parts})
+        return PredictiveDistribution(self.predictor_, x)
+
     def predict_dist(self, X: Any) -> PredictiveDistribution:
         """The whole predictive distribution of each row."""
         x = self._checked(X)  # the distribution keeps its rows, so they must not be the caller's own
-        return PredictiveDistribution(self.predictor_, x.copy() if self.encoder_ is None else x)
+        return self._distribution(x.copy() if self.encoder_ is None else x)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The mean of each row's target, and with `return_std` its standard deviation, noise included."""
         if not return_std:
             return self._forward(X)
-        x = self._checked(X)
-        dist = PredictiveDistribution(self.predictor_, x)
+        dist = self._distribution(self._checked(X))
         return dist.mean, dist.std
 
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The ends of the central interval that holds each row's target with probability `level`."""
-        x = self._checked(X)
-        return PredictiveDistribution(self.predictor_, x).interval(level)
+        return self._distribution(self._checked(X)).interval(level)
 
     def sample_functions(self, X: Any, k: int = 1, random_state: Any = 0) -> np.ndarray:
         """`k` whole functions from the posterior, without noise: (k, rows). One seed gives the same ones at any X.
@@ -496,7 +526,21 @@ class BNNRegressor(RegressorMixin, _BNN):
         x = self._checked(X)
         require_count("k", k)
         functions = self.predictor_.functions(k, np.random.default_rng(random_state))
-        return self.predictor_.in_pieces(lambda rows, _: functions(rows).T, x).T
+        return self.predictor_.in_pieces(lambda rows, _: functions(rows).swapaxes(0, 1), x).swapaxes(0, 1)
+
+    def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """R squared, or its mean over several targets. In a DataFrame they are matched by name."""
+        return super().score(
+            X, several_targets.in_order(y, getattr(self, "target_names_", [])), sample_weight
+        )
+
+    def describe(self) -> dict[str, Any]:
+        """What the fit found, as a dict that JSON can hold."""
+        return several_targets.describe_each(self) if hasattr(self, "estimators_") else super().describe()
+
+    def summary(self) -> str:
+        """What the fit found, in plain words."""
+        return several_targets.summarise_each(self) if hasattr(self, "estimators_") else super().summary()
 
     def _extras(self) -> dict[str, Any]:
         return {"noise": "input-dependent" if self.predictor_.noise_varies else "constant"}
@@ -538,22 +582,29 @@ class BNNClassifier(ClassifierMixin, _BNN):
         return {"classes": _array_record(self.classes_)["values"]}
 
 # %% ../../nbs/estimator/12_estimators.ipynb #5d835269
+def _assembled(predictor: Any, record: dict[str, Any]) -> Any:
+    arguments = record["arguments"]
+    if isinstance(arguments["hyperprior"], dict):
+        arguments["hyperprior"] = build_hyperprior(arguments["hyperprior"])
+    kinds: dict[str, Any] = {"regression": BNNRegressor, "classification": BNNClassifier}
+    model = kinds[record["task"]](**arguments)
+    if "targets" in record:
+        parts = [_assembled(*pair) for pair in zip(predictor.targets, record["targets"], strict=True)]
+        parts[0].encoder_ = record["encoder"] and Encoder.from_dict(record["encoder"])
+        several_targets.gather(model, parts)
+        model.metadata_ = record["found"]["metadata_"]
+        return model
+    model.predictor_ = predictor
+    model.encoder_ = record["encoder"] and Encoder.from_dict(record["encoder"])
+    vars(model).update({name: record["found"][name] for name in _FOUND})
+    model.doubts_, arrays = record["found"].get("doubts_", []), record["arrays"]
+    vars(model).update({n: np.array(arrays[n]["values"], arrays[n]["dtype"]) for n in _ARRAYS if n in arrays})
+    return model
+
+
 def load(path: str | Path) -> BNNRegressor | BNNClassifier:
     """The model that `save` or `add-nbs fit` wrote. Opening a file runs none of its content."""
     try:
-        predictor, record = read_model(path)
-        arguments = record["arguments"]
-        if isinstance(arguments["hyperprior"], dict):
-            arguments["hyperprior"] = build_hyperprior(arguments["hyperprior"])
-        kinds: dict[str, Any] = {"regression": BNNRegressor, "classification": BNNClassifier}
-        model = kinds[record["task"]](**arguments)
-        model.predictor_ = predictor
-        model.encoder_ = record["encoder"] and Encoder.from_dict(record["encoder"])
-        vars(model).update({name: record["found"][name] for name in _FOUND})
-        model.doubts_, arrays = record["found"].get("doubts_", []), record["arrays"]
-        vars(model).update(
-            {n: np.array(arrays[n]["values"], arrays[n]["dtype"]) for n in _ARRAYS if n in arrays}
-        )
+        return _assembled(*read_model(path))
     except (KeyError, TypeError) as error:
         raise DataError(f"{path} does not hold a whole model: {error!r}. Fit the model again.") from error
-    return model

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from ..errors import DataError, UserError
 from .predictor import Predictor
 from .sampled_predictor import SampledPredictor
+from .several_targets import SeveralPredictors
 from ..files import write_atomically
 from ..networks.horseshoe import HorseshoeNet
 from ..networks.likelihoods import Categorical, GaussianNoise, InputDependentNoise
@@ -91,7 +92,7 @@ def _restore(record: dict[str, Any], tensors: dict[str, Tensor]) -> Predictor:
     return predictor
 
 # %% ../../nbs/estimator/14_model_files.ipynb #873e5fa1
-FORMAT, VERSION = "add-nbs", 2
+FORMAT, VERSION = "add-nbs", 3
 
 
 def _checksum(record: str, tensors: dict[str, Tensor]) -> str:
@@ -101,7 +102,24 @@ def _checksum(record: str, tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def write_model(path: str | Path, predictor: Predictor, record: dict[str, Any]) -> Path:
+def _all_networks(predictor: Predictor | SeveralPredictors) -> dict[str, Any]:
+    if isinstance(predictor, SeveralPredictors):
+        return {"targets": [*map(_networks, predictor.targets)]}
+    return _networks(predictor)
+
+
+def _restore_all(record: dict[str, Any], tensors: dict[str, Tensor]) -> Predictor | SeveralPredictors:
+    def under(prefix: str) -> dict[str, Tensor]:
+        return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+
+    if "targets" in record:
+        return SeveralPredictors(
+            [_restore(r, under(f"targets.{i}.")) for i, r in enumerate(record["targets"])]
+        )
+    return _restore(record, tensors)
+
+
+def write_model(path: str | Path, predictor: Predictor | SeveralPredictors, record: dict[str, Any]) -> Path:
     """Write a predictor and a JSON record about it, atomically."""
     tensors = {
         name: (t.float() if t.is_floating_point() and torch.equal(t.float().double(), t) else t)
@@ -109,12 +127,12 @@ def write_model(path: str | Path, predictor: Predictor, record: dict[str, Any]) 
         .clone()
         for name, t in predictor.state_dict().items()
     }
-    text = json.dumps({"networks": _networks(predictor), **record})
+    text = json.dumps({"networks": _all_networks(predictor), **record})
     metadata = {"format": FORMAT, "version": str(VERSION), "record": text, "sha256": _checksum(text, tensors)}
     return write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 
-def read_model(path: str | Path) -> tuple[Predictor, dict[str, Any]]:
+def read_model(path: str | Path) -> tuple[Predictor | SeveralPredictors, dict[str, Any]]:
     """What `write_model` wrote. A missing, foreign, newer or damaged file raises `DataError`."""
     if not Path(path).is_file():
         raise DataError(f"There is no model file {path}. Check the name, or make one with `add-nbs fit`.")
@@ -139,4 +157,4 @@ def read_model(path: str | Path) -> tuple[Predictor, dict[str, Any]]:
     if not known or metadata.get("sha256") != _checksum(metadata.get("record", ""), tensors):
         raise DataError(f"{path} is damaged: its checksum does not match. {damaged}")
     record = json.loads(metadata["record"])
-    return _restore(record.pop("networks"), tensors), record
+    return _restore_all(record.pop("networks"), tensors), record
