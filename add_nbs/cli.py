@@ -72,11 +72,12 @@ def _fit(args: argparse.Namespace) -> None:
     from add_nbs.commands.fit_table import fit_table
 
     names = ("random_state", "prior", "depth", "width", "members", "steps", "n_jobs", "device", "inference")
-    settings = {name: value for name in names if (value := getattr(args, name)) is not None}
+    settings = {
+        name: value for name in (*names, "likelihood", "effort") if (value := getattr(args, name)) is not None
+    }
     reading = _reading(args) | {"drop": args.drop, "text": args.text}
-    model = fit_table(
-        args.data, args.target, args.out, args.report, args.task, reading, settings | {"verbose": True}, _say
-    )
+    settings["verbose"], say = not args.quiet, (lambda remark: None) if args.quiet else _say
+    model = fit_table(args.data, args.target, args.out, args.report, args.task, reading, settings, say)
     _show(model, args.json)
 
 
@@ -85,7 +86,13 @@ def _add_fit(commands: Any) -> None:
     command.set_defaults(action=_fit)
     add = command.add_argument
     add("data", type=Path, metavar="DATA", help="a CSV, TSV, xlsx or Parquet file")
-    add("--target", required=True, metavar="COLUMN", help="the column to predict")
+    add(
+        "--target",
+        required=True,
+        action="append",
+        metavar="COLUMN",
+        help="the column to predict (repeatable, for numbers)",
+    )
     add("--out", required=True, type=Path, metavar="MODEL", help="the model file to write")
     add("--report", type=Path, metavar="FILE.html", help="also write a report with pictures")
     tasks = ["regression", "classification"]
@@ -94,12 +101,16 @@ def _add_fit(commands: Any) -> None:
     columns("--drop", help="leave a column out (repeatable)")
     columns("--text", help="read a column as categories (repeatable)")
     add("--json", action="store_true", help="print the result as JSON")
+    add("--quiet", action="store_true", help="show no progress; the result and any error are still printed")
     add = command.add_argument_group("the model", "The defaults need no tuning.").add_argument
     number = partial(add, type=int, metavar="N")
     number("--seed", dest="random_state", default=0, help="the random seed (default: 0)")
     add("--prior", help="ard-add (the default), ard, add, gaussian, horseshoe or regularized-horseshoe")
     inferences = ["auto", "variational", "sampled"]
     add("--inference", choices=inferences, help="default: auto, which samples tables of up to 2,000 rows")
+    likelihoods = ["auto", "gaussian", "student-t", "log-normal", "count"]
+    add("--likelihood", choices=likelihoods, help="how a regression's target scatters (default: auto)")
+    add("--effort", choices=["fast", "default", "best"], help="how much time to spend on the fit")
     number("--depth", help="the most hidden layers")
     number("--width", help="the most units in a layer")
     number("--members", help="how many networks to mix, or chains to run")

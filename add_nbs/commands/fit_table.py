@@ -11,7 +11,7 @@ import atexit
 import gc
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from sklearn.linear_model import LogisticRegression, RidgeCV
-from sklearn.metrics import log_loss
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -28,6 +27,7 @@ from ..errors import DataError, UserError
 from ..estimator.encoding import DataWarning, Encoder
 from ..estimator.ensembles import side_by_side
 from ..estimator.estimators import BNNClassifier, BNNRegressor
+from ..estimator.several_targets import no_signal
 from add_nbs.tables.columns import (
     checked_values,
     counted,
@@ -69,6 +69,8 @@ def _check_request(
             raise UserError(f"--report is a web page: name it {report.with_suffix('.html')}")
     if task not in (None, "regression", "classification"):
         raise UserError(f"--task must be regression or classification, got {task!r}")
+    if task == "classification" and settings.get("likelihood", "auto") != "auto":
+        raise UserError("--likelihood is for regression: leave it out, or give --task regression")
     if not 0 <= settings["random_state"] < 2**32:
         raise UserError(f"--seed must be from 0 to {2**32 - 1}, got {settings['random_state']}")
     if settings.get("n_jobs") == 0:
@@ -137,13 +139,10 @@ def _doubts(table: Table, X: pd.DataFrame, y: pd.Series, task: str) -> list[str]
     return notes
 
 # %% ../../nbs/internals/commands/02_fit_table.ipynb #3fc4e807
-def split_table(
-    table: Table, target: str, task: str | None
-) -> tuple[pd.DataFrame, pd.Series, str, list[str]]:
-    """The inputs, the target, the task, and notes on what was chosen and dropped."""
-    name = table.frame.columns[find_columns([target], list(table.frame.columns))[0]]
+def _read_target(table: Table, name: str, task: str | None, alone: bool) -> tuple[pd.Series, str, list[str]]:
+    """A target in the rows that have it, the task, and notes."""
     known = table.frame[name].notna()
-    X, y, kind = table.frame[known].drop(columns=name), table.frame[name][known], kind_of(table.frame[name])
+    y, kind = table.frame[name][known], kind_of(table.frame[name])
     notes = []
     if not known.all():
         notes.append(
@@ -157,29 +156,69 @@ def split_table(
         raise DataError(
             f"the target {name!r} holds dates: predict a number instead, such as the days since a start"
         )
-    if kind == "category" and task == "regression":
-        raise DataError(f"--task regression needs numbers, but {name!r} holds {listing(y.unique(), 3)}")
     numbers = y if kind == "category" else pd.Series(checked_values(y, kind), y.index, name=name)
     guess, reason = choose_task(numbers if kind == "number" else y)
-    notes.append(
-        f"Task: {task}, as asked."
-        if task
-        else f"Task: {guess}, because {name!r} {reason} (--task overrides this)."
+    if not alone and (kind == "category" or (task or guess) == "classification"):
+        raise DataError(
+            f"several targets must all be numbers, but {name!r} {reason}: fit it with a command of its own"
+            + ", or give --task regression to take it as a number" * (kind != "category")
+        )
+    if kind == "category" and task == "regression":
+        raise DataError(f"--task regression needs numbers, but {name!r} holds {listing(y.unique(), 3)}")
+    why = "as asked" if task else f"because {name!r} {reason} (--task overrides this)"
+    task = task or guess
+    notes += [f"Task: {task}, {why}."] * alone
+    if task == "regression":
+        _refuse_totals(numbers)
+    return numbers if task == "regression" else _classes(y, table.cells[name][known]), task, notes
+
+# %% ../../nbs/internals/commands/02_fit_table.ipynb #f26a31fa
+def _read_targets(table: Table, names: list[str], task: str | None) -> tuple[pd.DataFrame, str, list[str]]:
+    if repeated := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
+        raise UserError(f"--target names {listing(repeated)} more than once: give each target once")
+    if task == "classification":
+        raise UserError("--task classification takes one --target: fit each with a command of its own")
+    y = pd.DataFrame({name: _read_target(table, name, task, alone=False)[0] for name in names}).dropna()
+    if len(y) < 2:
+        raise DataError(
+            f"fewer than two rows have all of {listing(names)}: fit each with a command of its own"
+        )
+    notes = [f"Task: regression of {len(names)} targets."]
+    if len(lost := table.frame.index.difference(y.index)):
+        gappy = listing(name for name in names if table.frame[name].isna().any())
+        notes.append(
+            f"Dropped {counted(len(lost), 'row')} with a gap in {gappy} (first: row {lost[0]}). "
+            "A target that is fitted alone keeps all its rows."
+        )
+    return y, "regression", notes
+
+# %% ../../nbs/internals/commands/02_fit_table.ipynb #006c1282
+def split_table(
+    table: Table, target: str | Sequence[str], task: str | None
+) -> tuple[pd.DataFrame, Any, str, list[str]]:
+    """The inputs, the target (a DataFrame, for several), the task, and notes on what was chosen and dropped."""
+    columns = list(table.frame.columns)
+    names = [columns[find_columns([name], columns)[0]] for name in _listed(target)]
+    y, task, notes = (
+        _read_targets(table, names, task) if names[1:] else _read_target(table, names[0], task, True)
     )
+    X = table.frame[table.frame.index.isin(y.index)].drop(columns=names)
     for column in list(X.columns):
         if idle := why_idle(X[column], kind_of(X[column])):
             notes.append(f"Dropped {column!r}: {idle}.")
             del X[column]
     if not X.shape[1]:
-        raise DataError(" ".join([f"no column is left to predict {name!r} from.", *notes[-8:]]))
-    task = task or guess
-    if task == "regression":
-        _refuse_totals(numbers)
-    y = numbers if task == "regression" else _classes(y, table.cells[name][known])
-    return X, y, task, notes + _doubts(table, X, y, task)
+        raise DataError(" ".join([f"no column is left to predict {listing(names)} from.", *notes[-8:]]))
+    return X, y, task, notes + _doubts(table, X, y[names[0]] if names[1:] else y, task)
+
+
+def _listed(target: str | Sequence[str]) -> list[str]:
+    if not (names := [target] if isinstance(target, str) else list(target)):
+        raise UserError("there is no target: name at least one column")
+    return names
 
 # %% ../../nbs/internals/commands/02_fit_table.ipynb #7766ea0c
-def held_out_rows(y: pd.Series, task: str, seed: int) -> np.ndarray:
+def held_out_rows(y: pd.Series | pd.DataFrame, task: str, seed: int) -> np.ndarray:
     """A mask of the rows to score on."""
     strata = pd.Series(pd.factorize(y)[0] if task == "classification" else np.zeros(len(y), int))
     shuffled = strata.sample(frac=1, random_state=seed)
@@ -188,8 +227,13 @@ def held_out_rows(y: pd.Series, task: str, seed: int) -> np.ndarray:
     return (by_class.cumcount() < quota).sort_index().to_numpy()
 
 
+def _gain(constant_losses: np.ndarray, losses: np.ndarray) -> dict[str, float]:
+    gains = pd.Series(constant_losses - losses)
+    return {"gain": float(gains.mean()), "gain_standard_error": float(gains.sem())}
+
+
 def score(model: Any, X: pd.DataFrame, y: pd.Series, held: np.ndarray) -> dict[str, float]:
-    """How a model fitted on the other rows does on the held-out ones, and how a linear model does."""
+    """How a model fitted on the other rows does on the held-out ones, and how simpler ones do."""
     truth, is_regression = y[held].to_numpy(), model.task == "regression"
     last = RidgeCV(np.logspace(-4, 4, 17)) if is_regression else LogisticRegression(max_iter=2000)
     known = model.encoder_.transform(X[~held]), y[~held].to_numpy()
@@ -197,18 +241,26 @@ def score(model: Any, X: pd.DataFrame, y: pd.Series, held: np.ndarray) -> dict[s
     [linear] = side_by_side([lambda _: make_pipeline(StandardScaler(), last).fit(*known)])
     features = model.encoder_.transform(X[held])
     if is_regression:
-        dist = model.predict_dist(X[held])
-        inside = np.abs(dist.cdf(truth) - 0.5) <= 0.45
+        dist, constant = model.predict_dist(X[held]), np.full(len(truth), y[~held].mean())
+        lower, upper = dist.interval(0.9)
         return {
             "rmse": rmse(truth, dist.mean),
             "linear_rmse": rmse(truth, linear.predict(features)),
-            "coverage90": float(np.mean(inside)),
-        }
-    scores = {}
-    for prefix, p in {"": model.predict_proba(X[held]), "linear_": linear.predict_proba(features)}.items():
+            "coverage90": float(np.mean((lower <= truth) & (truth <= upper))),
+            "constant_rmse": rmse(truth, constant),
+        } | _gain((truth - constant) ** 2, (truth - dist.mean) ** 2)
+    shares = np.tile(y[~held].value_counts(normalize=True)[model.classes_], (len(truth), 1))
+    rivals = {
+        "": model.predict_proba(X[held]),
+        "linear_": linear.predict_proba(features),
+        "constant_": shares,
+    }
+    scores, losses, right = {}, {}, truth[:, None] == model.classes_
+    for prefix, p in rivals.items():
+        losses[prefix] = -np.log(p[right].clip(np.finfo(float).eps))
         scores[f"{prefix}accuracy"] = float(np.mean(model.classes_[p.argmax(1)] == truth))
-        scores[f"{prefix}log_loss"] = float(log_loss(truth, p, labels=model.classes_))
-    return scores
+        scores[f"{prefix}log_loss"] = float(losses[prefix].mean())
+    return scores | _gain(losses["constant_"], losses[""])
 
 # %% ../../nbs/internals/commands/02_fit_table.ipynb #9a098252
 def _plain(value: float) -> str:
@@ -227,6 +279,38 @@ def _verdict(s: Mapping[str, float]) -> str:
     text += " The linear model did as well or better." * (s[f"linear_{loss}"] <= s[loss])
     return text + " So few rows give only a rough guide." * (s["rows"] < 30)
 
+# %% ../../nbs/internals/commands/02_fit_table.ipynb #d846691f
+def _no_better(s: Mapping[str, float], target: str) -> str:
+    if s["gain"] > s["gain_standard_error"]:
+        return ""
+    if "rmse" in s:
+        guess, both = "its average", f"RMSE is {_plain(s['rmse'])}, against {_plain(s['constant_rmse'])}"
+    else:
+        guess = "the classes' shares"
+        both = f"log loss is {s['log_loss']:.3g}, against {s['constant_log_loss']:.3g}"
+    chance = ": a gain that could be chance" * (s["gain"] > 0)
+    return (
+        f"The model predicts {target!r} no better than always guessing {guess}. "
+        f"On {counted(int(s['rows']), 'held-out row')} its {both} for that guess{chance}. "
+        "Do not rely on its predictions, or on the inputs that it finds relevant. "
+        "The columns may say little about the target, or there may be too few rows to tell."
+    )
+
+
+def _assess(model: Any, X: pd.DataFrame, y: Any, held: np.ndarray) -> dict[str, Any]:
+    """The scores, the verdict and the alerts of a model that was fitted without the `held` rows."""
+    parts = {part.target_name_: part for part in getattr(model, "estimators_", [model])}
+    scores = {
+        name: {"rows": int(held.sum()), **score(part, X, y[name] if len(parts) > 1 else y, held)}
+        for name, part in parts.items()
+    }
+    verdicts = [f"Target {name!r}. " * (len(parts) > 1) + _verdict(s) for name, s in scores.items()]
+    return {
+        "held_out": scores if len(parts) > 1 else scores[model.target_name_],
+        "verdict": "\n".join(verdicts),
+        "alerts": [alert for name, s in scores.items() if (alert := _no_better(s, name))],
+    }
+
 # %% ../../nbs/internals/commands/02_fit_table.ipynb #bad760e0
 @contextmanager
 def _quick_exit_after_ctrl_c() -> Iterator[None]:
@@ -241,7 +325,7 @@ def _quick_exit_after_ctrl_c() -> Iterator[None]:
 @_quick_exit_after_ctrl_c()
 def fit_table(
     data: Path,
-    target: str,
+    target: str | Sequence[str],
     out: Path,
     report: Path | None = None,
     task: str | None = None,
@@ -249,10 +333,16 @@ def fit_table(
     settings: Mapping[str, Any] | None = None,
     say: Callable[[str], object] = lambda remark: None,
 ) -> BNNRegressor | BNNClassifier:
-    """Fit a model to a file and save it. `reading` goes to `read_table`, and `settings` to the estimator."""
+    """Fit a model to a file and save it. `reading` goes to `read_table`, and `settings` to the estimator.
+
+    `target` is a column's name, or for a regression a list of names.
+    """
     settings = {"random_state": 0, **(settings or {})}
     _check_request(data, out, report, task, settings)
-    table = read_table(data, expect=[target], **(reading or {}))
+    if settings.get("likelihood", "auto") != "auto":
+        task = "regression"  # or small counts would be taken for classes
+    expected = {fold(name): name for name in _listed(target)}  # a column that is named twice is refused later
+    table = read_table(data, expect=list(expected.values()), **(reading or {}))
     X, y, task, choices = split_table(table, target, task)
     read = (
         f"Read {counted(len(table.frame), 'row')} and {counted(table.n_columns, 'column')} from {data.name}."
@@ -261,29 +351,25 @@ def fit_table(
     del table  # its cells, as text, can take more memory than the fit
     Encoder.fit(X)  # a table past the limits is refused before any training
     estimator = BNNRegressor if task == "regression" else BNNClassifier
-    held, scores, held_out = held_out_rows(y, task, settings["random_state"]), None, None
+    held, held_out = held_out_rows(y, task, settings["random_state"]), None
     verdict = "There are too few rows to hold any out, so the model has no score."
+    assessed: dict[str, Any] = {"held_out": None, "verdict": verdict}
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # the notes count the gaps
         if held.sum() >= 2 and not all(why_idle(c, kind_of(c)) for _, c in X[~held].items()):
             say(f"Fitting a {task} model to {(~held).sum():,} rows, to score it on the other {held.sum():,}.")
             scoring = estimator(**settings).fit(X[~held], y[~held])
-            scores = {"rows": int(held.sum()), **score(scoring, X, y, held)}
-            held_out, verdict = (scoring, X[held], y[held]), _verdict(scores)
+            held_out, assessed = (scoring, X[held], y[held]), _assess(scoring, X, y, held)
         say(f"Fitting a {task} model to all {len(y):,} rows.")
         model: Any = estimator(**settings).fit(X, y)
         model.encoder_.notation = notation  # so that Python reads new rows as this file was read
-        model.metadata_["fit"] = {
-            "notes": notes + model.encoder_.notes,
-            "held_out": scores,
-            "verdict": verdict,
-            "notation": notation,
-        }
+        model.metadata_["fit"] = {"notes": notes + model.encoder_.notes, **assessed, "notation": notation}
         model.save(out.resolve())
         say(f"Wrote {out}.")
         if report:
             from add_nbs.commands.report import write_report
 
-            write_report(report.resolve(), model, X, y, held_out=held_out, notes=[*notes, verdict])
+            notes += assessed["verdict"].split("\n")
+            write_report(report.resolve(), model, X, y, held_out, notes, _alerts(model))
             say(f"Wrote {report}.")
     return model
 
@@ -301,13 +387,22 @@ def _notes(model: BNNRegressor | BNNClassifier) -> list[str]:
     return [*map(str, fit_record(model).get("notes") or (model.encoder_.notes if model.encoder_ else []))]
 
 
+def _alerts(model: BNNRegressor | BNNClassifier) -> list[str]:
+    if (record := fit_record(model)).get("held_out"):
+        return [*map(str, record.get("alerts") or [])]
+    return no_signal(model)
+
+
 def facts(model: BNNRegressor | BNNClassifier) -> dict[str, Any]:
     """All that is known of a fit, for JSON."""
-    return model.describe() | {"held_out": fit_record(model).get("held_out"), "notes": _notes(model)}
+    held_out = fit_record(model).get("held_out")
+    return {"alerts": _alerts(model)} | model.describe() | {"held_out": held_out, "notes": _notes(model)}
 
 
 def account(model: BNNRegressor | BNNClassifier) -> str:
     """The same in plain words: what was read, what was kept, and how well it predicts."""
     notes = _notes(model)
     notes[40:] = [f"There are {len(notes) - 40:,} more notes: --json lists them all."] * (len(notes) > 40)
-    return "\n\n".join(filter(None, ["\n".join(notes), model.summary(), fit_record(model).get("verdict")]))
+    text = "\n\n".join(filter(None, ["\n".join(notes), model.summary(), fit_record(model).get("verdict")]))
+    alerts = [alert for alert in _alerts(model) if not text.startswith(alert)]
+    return "\n\n".join([*alerts, "\n".join(line for line in text.split("\n") if line not in alerts)])

@@ -57,7 +57,10 @@ def predictions(model: Any, X: Any, level: float) -> dict[str, np.ndarray]:
     if model.task == "regression":
         dist = model.predict_dist(X)
         lower, upper = dist.interval(level)
-        return {"mean": dist.mean, "std": dist.std, "lower": lower, "upper": upper}
+        added = {"mean": dist.mean, "std": dist.std, "lower": lower, "upper": upper}
+        if names := getattr(model, "target_names_", None):
+            return {f"{name}_{what}": added[what][:, i] for i, name in enumerate(names) for what in added}
+        return added
     p = model.predict_proba(X)
     by_class = {f"p_{name}": column for name, column in zip(model.classes_, p.T, strict=True)}
     return {"prediction": model.classes_[p.argmax(1)], **by_class}

@@ -32,6 +32,7 @@ from ..estimator.effects import effects
 from ..estimator.encoding import DataWarning
 from ..estimator.estimators import BNNClassifier, BNNRegressor
 from ..estimator.members import RESNET_PRIORS
+from ..estimator.several_targets import in_order, no_signal
 from ..files import write_atomically
 from ..style import PALETTE, render, style
 
@@ -148,8 +149,9 @@ def _effects(model: Any, X: Any) -> list[dict[str, Any]]:
 _CSS = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 60rem;
   margin: 0 auto; padding: 1rem 1rem 3rem; overflow-wrap: anywhere }
-h1 { line-height: 1.2 } h2 { margin-top: 2.2rem; border-bottom: 1px solid #ddd }
-h3 { font-size: 1rem; margin: 0 0 .4rem }
+h1 { line-height: 1.2 } h2, section > h3 { margin-top: 2.2rem; border-bottom: 1px solid #ddd }
+section > h2 { margin-top: 3.5rem; font-size: 1.75rem; border-bottom: 3px solid #1c1c1c } section > h3 { font-size: 1.3rem }
+figure h3, h4 { font-size: 1rem; margin: 0 0 .4rem }
 .grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(21rem, 100%), 1fr)); gap: 1.5rem 2rem }
 figure { margin: 0; min-width: 0 } img { width: 100% } figcaption, .small { font-size: .875rem; color: #555 }
 .scores { display: flex; flex-wrap: wrap; gap: .6rem; margin: 1rem 0 }
@@ -161,13 +163,15 @@ figure { margin: 0; min-width: 0 } img { width: 100% } figcaption, .small { font
 .track i { position: absolute; height: 100% } .value { text-align: right; line-height: 1.3rem }
 .scroll { overflow-x: auto } table { border-collapse: collapse; font-size: .875rem; overflow-wrap: normal }
 th, td { padding: .25rem .5rem; text-align: right; border-bottom: 1px solid #e4e4e4 } .right { background: #dcecf6 }
-summary { cursor: pointer; color: #0072B2 }
+.alert { border-left: 4px solid #D55E00; background: #fbece2; padding: .8rem; font-size: 1.1rem }
+summary { cursor: pointer } summary, a { color: #0072B2 }
 """
 
 # %% ../../nbs/internals/commands/05_report.ipynb #71823b55
 _PAGE = """<!doctype html>
 {% macro figure(title, image) %}
-<figure><h3>{{ title }}</h3><img src="{{ image }}" alt="{{ title }}"><figcaption>{{ caller() }}</figcaption></figure>
+<figure><{{ h3 }}>{{ title }}</{{ h3 }}><img src="{{ image }}" alt="{{ title }}">
+<figcaption>{{ caller() }}</figcaption></figure>
 {% endmacro %}
 {% macro bars(rows) %}
 <div class="bars">{% for name, value in rows %}
@@ -176,25 +180,36 @@ _PAGE = """<!doctype html>
 <span>{{ "%.2f"|format(value) }}</span>{% endfor %}</div>
 {% endmacro %}
 {% macro items(lines) %}<ul>{% for line in lines %}<li>{{ line }}</li>{% endfor %}</ul>{% endmacro %}
-{% set title = found.task|capitalize ~ (" of " ~ found.target if found.target else "") %}
+{% macro about(found) %}
+<p>{{ "%d draws from the posterior of a Bayesian neural network"|format(found.draws) if "draws" in found
+  else "A mixture of %d Bayesian neural networks"|format(found.members) if found.members > 1
+  else "A Bayesian neural network" }}
+with the {{ found.prior }} prior, fitted by add-nbs to {{ found.rows|number }} rows.
+{% if found.get("likelihood") %}The likelihood is {{ found.likelihood }}. {% endif %}
+{% if "noise" in found %}The noise is {{ found.noise }}.{% endif %}</p>
+{% endmacro %}
+{% set named = found.targets|join(", ") if several else found.target %}
+{% set title = found.task|capitalize ~ (" of " ~ named if named else "") %}
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>{{ title }}</title><style>{{ css|safe }}</style></head><body>
 <h1>{{ title }}</h1>
-<p>{{ "%d draws from the posterior of a Bayesian neural network"|format(found.draws) if "draws" in found
-  else "A mixture of %d Bayesian neural networks"|format(found.members) if found.members > 1
-  else "A Bayesian neural network" }}
-with the {{ found.prior }} prior, fitted by add-nbs to {{ found.rows|number }} rows.
-{% if "noise" in found %}The noise is {{ found.noise }}.{% endif %}</p>
-{% for doubt in found.doubts %}<p class="warning">{{ doubt }}</p>{% endfor %}
+{% for alert in alerts %}<p class="alert">{{ alert }}</p>{% endfor %}
+{% if several %}<p>Each target has a model of its own, and a section below:
+{% for name in found.targets %}
+<a href="#target-{{ loop.index }}"><bdi>{{ name }}</bdi></a>{{ "." if loop.last else ", " }}{% endfor %}</p>
+{% else %}{{ about(found) }}{% endif %}
+{% for doubt in found.doubts if doubt not in alerts %}<p class="warning">{{ doubt }}</p>{% endfor %}
 {% if notes %}{{ items(notes[:12]) }}{% endif %}
 {% if notes[12:] %}<details><summary>More notes</summary>{{ items(notes[12:]) }}</details>{% endif %}
 
+{% for model, found, relevance, checks, effects, structure in sections %}
+{% if several %}<section id="target-{{ loop.index }}"><h2><bdi>{{ found.target }}</bdi></h2>{{ about(found) }}{% endif %}
 """
 
 # %% ../../nbs/internals/commands/05_report.ipynb #2a508be5
-_PAGE += """<h2>How well it predicts</h2>
+_PAGE += """<{{ h2 }}>How well it predicts</{{ h2 }}>
 {% set rows = ("a random " ~ used|number ~ " of the " if used < total else "") ~ total|number %}
 {% if held_out %}<p>Measured on {{ rows }} held-out rows, with a model that was fitted without them.</p>
 {% else %}<p class="warning">Measured on {{ rows }} training rows.
@@ -203,7 +218,7 @@ The model has seen them, so expect it to do worse on new rows.</p>
 <div class="scores">{% for name, value in checks.scores.items() %}<div><b>{{ value }}</b>{{ name }}</div>{% endfor %}</div>
 <div class="grid">
 {% if "counts" in checks %}
-<figure><h3>Predicted against actual</h3><div class="scroll"><table>
+<figure><{{ h3 }}>Predicted against actual</{{ h3 }}><div class="scroll"><table>
 <tr><td class="small">predicted&nbsp;→<br>actual&nbsp;↓</td>
 {% for label, _ in checks.counts %}<th scope="col"><bdi>{{ label }}</bdi></th>{% endfor %}</tr>
 {% for label, counts in checks.counts %}{% set diagonal = loop.index %}<tr><th scope="row"><bdi>{{ label }}</bdi></th>
@@ -226,19 +241,20 @@ Above it, they are too wide.{% endcall %}
 """
 
 # %% ../../nbs/internals/commands/05_report.ipynb #5c45a926
-_PAGE += """<h2>Input relevance</h2>
+_PAGE += """<{{ h2 }}>Input relevance</{{ h2 }}>
 <p>How far the prediction moves when a column is shuffled, compared with the column that moves it most.
 Of two columns that say the same thing, the model may use only one.</p>
 {{ bars(relevance[:15]) }}
 {% if relevance[15:] %}<details><summary>The other columns</summary>{{ bars(relevance[15:]) }}</details>{% endif %}
 
-<h2>Effect of the top inputs</h2>
+<{{ h2 }}>Effect of the top inputs</{{ h2 }}>
 {% if effects %}
 <p>The average prediction as one column changes and the others stay as they are. The band is the model's 90% range for
 that prediction, without the noise. All panels share one scale. They describe the model, and do not show causes.</p>
 {% else %}<p>The model uses none of the inputs, so it has no effects to show.</p>{% endif %}
 <div class="grid">{% for effect in effects %}
-<figure><h3><bdi>{{ effect.sweep.column }}</bdi>{{ ", through the " ~ effect.sweep.cycle if effect.sweep.cycle }}</h3>
+<figure><{{ h3 }}><bdi>{{ effect.sweep.column }}</bdi>
+{{- ", through the " ~ effect.sweep.cycle if effect.sweep.cycle }}</{{ h3 }}>
 {% if "image" in effect %}<img src="{{ effect.image }}" alt="The effect of {{ effect.sweep.column }}">
 {% else %}<div class="bars">{% for name, bands, means in effect.rows %}<bdi>{{ name }}</bdi>
 <div>{% for lower, mean, upper in bands %}{% set colour = colours[loop.index0] %}<div class="track">
@@ -256,7 +272,7 @@ that prediction, without the noise. All panels share one scale. They describe th
 """
 
 # %% ../../nbs/internals/commands/05_report.ipynb #a2e4813a
-_PAGE += """<h2>The network</h2>
+_PAGE += """<{{ h2 }}>The network</{{ h2 }}>
 {% if "draws" in found %}
 <p>The draws come from {{ found.members }} {{ "chains" if found.members > 1 else "chain" }} of a sampler, and hold
 {{ found.n_parameters|number }} parameters in all.
@@ -282,14 +298,34 @@ several inputs each.
 {% if structure.elbos %}
 {% call figure("ELBO by depth", structure.elbos) %}The ELBO is the fit to the training rows, less a charge for complexity
 that is weighted as in training. Each network keeps its best depth, and is then pruned.{% endcall %}
-{% else %}<figure><h3>ELBO by depth</h3><p class="small">There was no search for the depth. That needs pruning,
+{% else %}<figure><{{ h3 }}>ELBO by depth</{{ h3 }}><p class="small">There was no search for the depth. That needs pruning,
 a depth above 1, and a prior other than the horseshoe.</p></figure>{% endif %}
 </div>
 {% endif %}
+{% if several %}</section>{% endif %}
+{% endfor %}
 </body></html>
 """
 
 # %% ../../nbs/internals/commands/05_report.ipynb #4d05344f
+def _by_target(model: Any, y: Any) -> list[tuple[Any, Any]]:
+    """Each estimator of one target, with its column of `y`."""
+    if not hasattr(model, "estimators_"):
+        return [(model, y)]
+    y, n = np.asarray(in_order(y, model.target_names_)), len(model.estimators_)
+    if y.shape[1:] != (n,):
+        raise UserError(f"The model has {n} targets, so y must be (rows, {n}). It has shape {y.shape}.")
+    return [*zip(model.estimators_, y.T, strict=True)]
+
+
+def _section(model: Any, X: Any, y: Any, scorer: Any, X_scored: Any, y_scored: Any) -> tuple[Any, ...]:
+    found = model.describe()
+    check: Any = regression_checks if model.task == "regression" else classification_checks
+    relevance = sorted(found["relevance"].items(), key=lambda item: -item[1])
+    checks = check(scorer, *_sample(X_scored, y_scored))
+    return model, found, relevance, checks, _effects(model, _sample(X, y)[0]), _structure(model)
+
+
 def write_report(
     path: str | Path,
     model: BNNRegressor | BNNClassifier,
@@ -297,11 +333,13 @@ def write_report(
     y: Any,
     held_out: tuple[Any, Any, Any] | None = None,
     notes: Iterable[str] = (),
+    alerts: Iterable[str] = (),
 ) -> Path:
     """Write a page about a model that was fitted to `X` and `y`, and return its path.
 
     `held_out` is `(scoring_model, X_held, y_held)`, for the scores and their pictures. `notes` are
-    sentences for the top of the page, to which the model's notes on its columns are added.
+    sentences for the top of the page, to which the model's notes on its columns are added. `alerts`
+    come before everything else. Without `held_out`, so does a fit's own warning that it found no signal.
     """
     if held_out is not None and not (isinstance(held_out, tuple | list) and len(held_out) == 3):
         raise UserError(
@@ -314,23 +352,24 @@ def write_report(
     ):
         raise UserError("A report needs a BNNRegressor or a BNNClassifier, and the same kind in held_out.")
     found, encoder = model.describe(), model.encoder_
-    check: Any = regression_checks if model.task == "regression" else classification_checks
+    if (targets := found.get("targets")) != getattr(scorer, "target_names_", None):
+        raise UserError("The model in held_out must have the same targets as the one that is reported.")
+    pairs = zip(_by_target(model, y), _by_target(scorer, y_scored), strict=True)
     with style(), warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)  # they would count the gaps of the sample only
-        parts = {
-            "checks": check(scorer, *_sample(X_scored, y_scored)),
-            "effects": _effects(model, _sample(X, y)[0]),
-            "structure": _structure(model),
-        }
+        sections = [_section(part, X, own, other, X_scored, its) for (part, own), (other, its) in pairs]
+    alerts = [*([alerts] if isinstance(alerts, str) else alerts), *([] if held_out else no_signal(model))]
     notes = [*([notes] if isinstance(notes, str) else notes), *(encoder.notes if encoder else [])]
     jinja = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     jinja.filters["number"] = _number
     page = jinja.from_string(_PAGE).render(
-        parts,
-        model=model,
+        sections=sections,
+        several=bool(targets),
+        h2="h3" if targets else "h2",
+        h3="h4" if targets else "h3",
         found=found,
+        alerts=[*dict.fromkeys(alerts)],
         notes=[*dict.fromkeys(notes)],
-        relevance=sorted(found["relevance"].items(), key=lambda item: -item[1]),
         categories={rule.name: len(rule.categories) for rule in encoder.rules} if encoder else {},
         held_out=held_out is not None,
         total=len(X_scored),
