@@ -11,11 +11,12 @@ import warnings
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import joblib
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state
@@ -25,16 +26,33 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d,
 from ..errors import DataError, UserError, require_choice, require_count
 from . import several_targets
 from .distribution import PredictiveDistribution
-from .doubts import few_rows, heavy_weights, mixing, repeated_rows, wild_values
+from add_nbs.estimator.doubts import (
+    few_rows,
+    heavy_weights,
+    mixing,
+    no_signal,
+    repeated_rows,
+    stray_rows,
+    wild_values,
+)
 from .encoding import DataWarning, Encoder
-from .ensembles import fit_ensemble
-from .members import ESTIMATOR_PRIORS, Design, default_schedule
+from .ensembles import Choices, fit_ensemble
+from .features import RAMPS
+from .members import ESTIMATOR_PRIORS, Design, default_schedule, line_up
 from .model_files import build_hyperprior, describe_hyperprior, read_model, write_model
-from .pilot import choose_design
+from .pilot import try_likelihoods
 from .predictor import Predictor
 from .relevance import layer_shapes, relevance
-from .sampled_fit import MOST_ROWS, Request, default_size, describe_chains, fit_sampled
+from add_nbs.estimator.sampled_fit import (
+    MOST_ROWS,
+    Request,
+    default_size,
+    describe_chains,
+    fit_sampled,
+    left_out_predictions,
+)
 from .sampled_predictor import SampledPredictor
+from .targets import LIKELIHOODS, candidates, require_support, stray_targets
 from ..priors.hyperpriors import HyperPrior, as_hyperprior
 from ..sampling.chains import Plan
 from ..sampling.gibbs import can_sample, ladder
@@ -90,10 +108,11 @@ class _Arguments(BaseEstimator):
     Parameters
     ----------
     prior : "ard-add", "ard", "add", "gaussian", "horseshoe" or "regularized-horseshoe"
-        The horseshoes select units, and not inputs. Trained variationally, they are plain stacks of `depth` layers.
+        The horseshoes select units, and not inputs. Trained variationally, they are plain stacks of one or two
+        layers, or of `depth` layers with prune=False.
     hyperprior : "auto", "log-uniform", "half-cauchy", "inverse-gamma", or an instance
         The prior on the variances of ARD and ADD. "auto" is the inverse gamma for sampling. Otherwise it is
-        log-uniform, except where a classifier's trial run favours short training under the inverse gamma.
+        log-uniform, except in one member of a classifier.
     depth, width : the most hidden layers, and the most units in each, that a member may use.
         The sampler takes a smaller network. With inference="sampled", any value but the default is its size.
     members : how many networks are trained and mixed, or how many chains are run.
@@ -104,29 +123,42 @@ class _Arguments(BaseEstimator):
         For regression only.
     prune : whether to search for the depth and remove dead parts, or for a sampled fit to measure its size.
     device : "cpu", "cuda" or "auto". The fitted model always predicts on the CPU.
-    n_jobs : how many members train at once. None is 1, and -1 is one per core. It changes no result.
+    n_jobs : how many members train at once, and how many threads predict. -1 is one per core. None is 1 for
+        training, and torch's number of threads for predicting. It changes no result.
     random_state : a seed or a numpy RandomState. None gives a new model each time.
     verbose : whether to show a progress bar on standard error.
     inference : "auto", "variational" or "sampled"
         "auto" samples tables of up to 2,000 rows, unless another argument asks for variational training: a
         batch size, a learning rate, under 1,000 steps, the torch engine, or a log-uniform or custom hyper-prior.
     warm_start : whether a sampled fit goes on from the last one, in a third of the steps. Pass all the rows.
+    likelihood : "auto", "gaussian", "student-t", "log-normal" or "count" (negative binomial). For regression only.
+        "auto" chooses by short trials on held-out rows. A known noise is Gaussian, and only the Gaussian and the
+        log-normal can have input-dependent noise.
+    effort : "fast", "default" or "best". It scales steps="auto". "fast" also stops at two layers, and "best"
+        trains three times as many members, or runs twice as many chains.
 
     Attributes
     ----------
     inference_ : "variational" or "sampled".
-    depth_, widths_ : the hidden layers (1: no block) and their units, in the member with the best ELBO.
+    likelihood_ : the one that a regression used.
+    depth_, widths_ : the hidden layers (1: no block) and their units, in the member of greatest weight.
         For a sampled fit, the fewest that imitate its draws to within their own doubt.
     n_parameters_ : the numbers learned, over all members and the noise network, or over all draws.
     relevance_ : one number for each input column. The largest is 1, unless no column is used.
+    feature_importances_ : the same, scaled to add up to 1.
     rhat_, ess_ : a sampled fit's median R-hat and effective sample size, of its predictions. Otherwise None.
     input_range_ : the least and the greatest value of each encoded input in training, (2, inputs).
-    members_ : for each member, its "elbo", its "elbo_by_depth" and its layers' "shapes".
+    members_ : for each member, its "weight", its "elbo", its "elbo_by_depth" and its layers' "shapes".
         A chain's "elbo" is its mean log-likelihood of the training rows, with no KL term.
     """
 
     task: str
-    inference, warm_start = "auto", False  # for an estimator that was pickled without them
+    inference, warm_start, likelihood, effort = (
+        "auto",
+        False,
+        "auto",
+        "default",
+    )  # for an estimator that was pickled without them
 
     def __init__(
         self,
@@ -147,15 +179,32 @@ class _Arguments(BaseEstimator):
         verbose: bool = False,
         inference: str = "auto",
         warm_start: bool = False,
+        likelihood: str = "auto",
+        effort: str = "default",
     ) -> None:
         self.prior, self.hyperprior, self.depth, self.width = prior, hyperprior, depth, width
         self.members, self.steps = members, steps
         self.batch_size, self.learning_rate = batch_size, learning_rate
         self.engine, self.noise, self.prune, self.device = engine, noise, prune, device
         self.n_jobs, self.random_state, self.verbose = n_jobs, random_state, verbose
-        self.inference, self.warm_start = inference, warm_start
+        self.inference, self.warm_start, self.likelihood, self.effort = (
+            inference,
+            warm_start,
+            likelihood,
+            effort,
+        )
 
 # %% ../../nbs/estimator/12_estimators.ipynb #062e30b6
+class _Effort(NamedTuple):
+    steps: float  # a factor, for variational training
+    members: int
+    pace: float  # and the same two for sampling
+    chains: int
+
+
+_EFFORTS = {"fast": _Effort(0.15, 1, 0.1, 1), "default": _Effort(1, 1, 1, 1), "best": _Effort(1.5, 3, 2, 2)}
+
+
 class _Designed(_Arguments):
     def check_arguments(self) -> None:
         """Refuse a bad choice of model, schedule or device now, before there is any data. `fit` does so too."""
@@ -174,6 +223,12 @@ class _Designed(_Arguments):
         elif not known and self.noise not in ("auto", "constant", "input-dependent"):
             choices = "auto, constant, input-dependent, or a standard deviation of 0 or more"
             raise UserError(f"noise must be one of {choices}, got {self.noise!r}")
+        require_choice("effort", self.effort, _EFFORTS)
+        require_choice("likelihood", self.likelihood, ("auto",) if n_classes else ("auto", *LIKELIHOODS))
+        if self.likelihood not in ("auto", *self._allowed()):
+            raise UserError(
+                f'likelihood="{self.likelihood}" cannot have noise={self.noise!r}. Leave one of them at "auto".'
+            )
         for name in ("prune", "warm_start"):
             if getattr(self, name) not in (True, False):
                 raise UserError(f"{name} must be one of True, False, got {getattr(self, name)!r}")
@@ -181,17 +236,37 @@ class _Designed(_Arguments):
             require_count(name, getattr(self, name))
         sizes = {"steps": self.steps, "batch_size": self.batch_size, "learning_rate": self.learning_rate}
         given: dict[str, Any] = {name: value for name, value in sizes.items() if value != "auto"}
-        schedule = replace(default_schedule(n_rows, n_classes is not None), **given)
+        usual, fast = default_schedule(n_rows, n_classes is not None), self.effort == "fast"
+        steps, rate = int(usual.steps * _EFFORTS[self.effort].steps), usual.learning_rate * (1 + fast)
+        schedule = replace(usual, **{"steps": steps, "learning_rate": rate} | given)
         hyperprior = as_hyperprior("log-uniform" if self.hyperprior == "auto" else self.hyperprior)
-        model = self.prior, hyperprior, int(self.depth), int(self.width)
+        model = (
+            self.prior,
+            hyperprior,
+            int(min(self.depth, 2) if fast and self.prune else self.depth),
+            int(self.width),
+        )
         return Design(*model, schedule, n_classes, self.prune, self.engine, str(choose_device(self.device)))
+
+    def _allowed(self) -> tuple[str, ...]:
+        """The likelihoods that go with the choice of noise."""
+        if not isinstance(self.noise, str):
+            return ("gaussian",)
+        return ("gaussian", "log-normal") if self.noise == "input-dependent" else LIKELIHOODS
+
+    def _likelihoods(self, y: np.ndarray) -> list[str]:
+        """The one to use, or the Gaussian and then its rivals."""
+        if self.likelihood != "auto":
+            return [self.likelihood]
+        return ["gaussian", *(c for c in candidates(y) if self.task == "regression" and c in self._allowed())]
 
     def _request(self, design: Design, n_rows: int, n_in: int) -> Request | None:
         """What to sample, or None if the fit is variational."""
         hyperprior = HYPERPRIOR if self.hyperprior == "auto" else design.hyperprior
         steps = None if self.steps == "auto" else int(self.steps)
+        effort, chains = _EFFORTS[self.effort], int(self.members) * _EFFORTS[self.effort].chains
         request = Request(
-            self.prior, hyperprior, None, None, int(self.members), steps, design.n_classes, self.engine
+            self.prior, hyperprior, None, None, chains, steps, design.n_classes, self.engine, pace=effort.pace
         )
         if self.inference == "sampled":
             (
@@ -235,7 +310,7 @@ class _Fitting(_Designed):
     ) -> None:
         names = self.encoder_.feature_names if self.encoder_ else [f"x{i}" for i in range(x.shape[1])]
         columns, regression = [*zip(map(repr, names), x.T, strict=True)], self.task == "regression"
-        self.doubts_ = repeated_rows(x, y) + wild_values([("the target", y)] * regression + columns, numbers)
+        self.doubts_ += repeated_rows(x, y) + wild_values(columns, numbers)
         if sampled and regression and isinstance(self.noise, str):
             self.doubts_ += heavy_weights(weights)
         for doubt in self.doubts_:
@@ -249,19 +324,48 @@ class _Fitting(_Designed):
         table: tuple[np.ndarray, np.ndarray, np.ndarray],
         how: tuple[Any, int, int, bool],
     ) -> Predictor:
-        if design.n_classes and self.steps == "auto":
-            design = choose_design(design, *table, how[1], self.hyperprior == "auto")
-        x, y, weights = table
-        predictor, fitted = fit_ensemble(design, x, y, weights, self.members, *how)
+        (_, y, weights), members = table, int(self.members) * _EFFORTS[self.effort].members
+        ramps = RAMPS if "ard" in self.prior or self.prior == "add" else 0  # only ARD can switch them off
+        likelihood, *rivals = self._likelihoods(y)
+        likelihood = try_likelihoods(rivals, design, table, *how[:2], ramps) if rivals else likelihood
+
+        def hear(rows: np.ndarray, predictions: np.ndarray) -> None:
+            self.no_signal_ = no_signal(y, weights, rows, predictions)
+
+        draws = 32 if len(y) > 100_000 else 64  # the posterior of so many rows is narrow
+        choices = Choices(
+            likelihood, ramps, True, self.steps == "auto", self.hyperprior == "auto", draws, hear
+        )
+        predictor, fitted = fit_ensemble(design, *table, members, *how, choices=choices)
         self.members_: list[dict[str, Any]] = [
             {
+                "weight": m.weight,
                 "elbo": m.elbo,
                 "elbo_by_depth": [[d, e] for d, e in sorted(m.elbo_by_depth.items())],
                 "shapes": [*map(list, layer_shapes(m.net))],
             }
             for m in fitted
         ]
-        self.n_parameters_before_ = int(self.members) * design.network(x.shape[1], seed=0).n_parameters()
+        n_plain = predictor.features.n_plain if predictor.features else len(predictor.x_mean)
+        starts = (each.network(fitted[0].net.n_in, seed=0) for each in line_up(design, members, n_plain))
+        self.n_parameters_before_ = sum(net.n_parameters() for net in starts)
+        return predictor
+
+    def _sample(
+        self,
+        request: Request,
+        table: tuple[np.ndarray, np.ndarray, np.ndarray],
+        how: tuple[Any, int, int, bool],
+        earlier: tuple[object, int],
+    ) -> Predictor:
+        x, y, weights = table
+        predictor = fit_sampled(
+            request, *table, *how, earlier if self.warm_start else (None, 0), self._likelihoods(y)
+        )
+        with one_torch_thread():
+            self.members_ = describe_chains(predictor, *table, self.prune)
+            self.no_signal_ = no_signal(y, weights, np.arange(len(y)), left_out_predictions(predictor, x, y))
+        self.n_parameters_before_ = predictor.theta.numel()
         return predictor
 
     def _fit(
@@ -274,24 +378,23 @@ class _Fitting(_Designed):
         earlier: tuple[object, int],
     ) -> Self:
         weights = _weights(sample_weight, len(x))
+        self.check_arguments()
+        require_support(self.likelihood, np.where(weights > 0, y, 1))
         numbers = np.flatnonzero(weights)
-        if not weights.all():
-            x, y, weights = (array[weights > 0] for array in (x, y, weights))
+        stray = np.zeros(len(numbers), bool) if n_classes else stray_targets(y[numbers])
+        self.doubts_, self.no_signal_, numbers = stray_rows(y[numbers], stray, numbers), "", numbers[~stray]
+        if len(numbers) < len(x):
+            x, y, weights = (array[numbers] for array in (x, y, weights))
         if len(x) < 2:
             raise UserError("There is only 1 sample to learn from: at least two rows are needed.")
         design, noise = self._design(len(x), n_classes), "constant" if n_classes else self.noise
         rng = np.random.RandomState() if self.random_state is None else check_random_state(self.random_state)
-        seed, threads = int(rng.randint(2**31)), min(joblib.effective_n_jobs(self.n_jobs), self.members)
-        request, how = self._request(design, *x.shape), (noise, seed, threads, self.verbose)
-        self._doubt(x, y, weights, numbers, request is not None)
-        predictor: Predictor
-        if request:
-            predictor = fit_sampled(request, x, y, weights, *how, earlier if self.warm_start else (None, 0))
-            with one_torch_thread():
-                self.members_ = describe_chains(predictor, x, y, weights, self.prune)
-            self.n_parameters_before_ = predictor.theta.numel()
-        else:
-            predictor = self._train(design, (x, y, weights), how)
+        request, table = self._request(design, *x.shape), (x, y, weights)
+        how = noise, int(rng.randint(2**31)), joblib.effective_n_jobs(self.n_jobs), self.verbose
+        self._doubt(*table, numbers, request is not None)
+        predictor = self._sample(request, table, how, earlier) if request else self._train(design, table, how)
+        if self.no_signal_:
+            warnings.warn(self.no_signal_, DataWarning, stacklevel=3)
         groups = np.arange(x.shape[1]) if self.encoder_ is None else self.encoder_.groups
         with one_torch_thread():
             self.relevance_ = relevance(predictor, x, weights, groups, self.n_features_in_)
@@ -316,8 +419,11 @@ class _Fitting(_Designed):
         return self._inputs(X)
 
     def _forward(self, X: Any) -> np.ndarray:
-        x = self._checked(X)
-        return self.predictor_.in_pieces(lambda rows, _: self.predictor_(rows), x)
+        x, twin = self._checked(X), self.predictor_.frozen()
+        return twin.in_pieces(lambda rows, _: twin(rows), x, self._threads())
+
+    def _threads(self) -> int:
+        return torch.get_num_threads() if self.n_jobs is None else joblib.effective_n_jobs(self.n_jobs)
 
 # %% ../../nbs/estimator/12_estimators.ipynb #2188e894
 class _Findings(_Fitting):
@@ -326,6 +432,18 @@ class _Findings(_Fitting):
         """How the model was fitted: "variational" or "sampled"."""
         check_is_fitted(self)
         return "sampled" if isinstance(self.predictor_, SampledPredictor) else "variational"
+
+    @property
+    def likelihood_(self) -> str:
+        """A regression's "gaussian", "student-t", "log-normal" or "count". A classifier's is "categorical"."""
+        check_is_fitted(self)
+        return "categorical" if self.task == "classification" else self.predictor_.likelihood
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """`relevance_`, scaled to add up to 1, as scikit-learn's selectors expect."""
+        check_is_fitted(self)
+        return self.relevance_ / (self.relevance_.sum() or 1)
 
     @property
     def rhat_(self) -> float | None:
@@ -345,9 +463,9 @@ class _Findings(_Fitting):
 
     @property
     def widths_(self) -> list[int]:
-        """The live units of each hidden layer, in the member with the best ELBO."""
+        """The live units of each hidden layer, in the member of greatest weight, and then of the best ELBO."""
         check_is_fitted(self)
-        best = max(self.members_, key=lambda member: member["elbo"])
+        best = max(self.members_, key=lambda member: (member.get("weight", 1), member["elbo"]))
         return [units for _, units in best["shapes"][:-1]]
 
     @property
@@ -363,6 +481,7 @@ class _Findings(_Fitting):
         found |= dict(prior=self.prior, members=len(self.members_), depth=self.depth_, widths=self.widths_)
         relevance = dict(zip(columns, self.relevance_.tolist(), strict=True))
         found |= dict(n_parameters=self.n_parameters_, relevance=relevance) | self._extras()
+        found |= dict(likelihood=self.likelihood_, no_signal=getattr(self, "no_signal_", ""))
         return found | dict(inference=self.inference_, doubts=getattr(self, "doubts_", [])) | self._sampling()
 
     def _extras(self) -> dict[str, Any]:
@@ -372,7 +491,8 @@ class _Findings(_Fitting):
         units = ", ".join(map(str, self.widths_))
         if self.inference_ == "variational":
             return [
-                f"Networks mixed: {found['members']}. Units in each hidden layer of the best: {units}.",
+                f"Networks mixed: {len(self.predictor_.members)} of {found['members']}. "
+                f"Units in each hidden layer of the best: {units}.",
                 f"Parameters: {self.n_parameters_:,}, from {self.n_parameters_before_:,} at the start.",
             ]
         net: Any = self.predictor_.network
@@ -403,11 +523,14 @@ class _Findings(_Fitting):
         classes = some([*map(str, found.get("classes", []))])
         return "\n".join(
             [
+                *filter(None, [found["no_signal"]]),
                 f"{self.task.capitalize()}{target} from {self.n_rows_:,} rows, with the {self.prior} prior.",
                 *self._size_in_words(found),
                 f"Inputs by relevance: {some(used)}.",
                 f"Hardly or not used: {some(unused)}.",
-                f"Noise: {found['noise']}{known}." if "noise" in found else f"Classes: {classes}.",
+                f"Likelihood: {self.likelihood_}. Noise: {found['noise']}{known}."
+                if "noise" in found
+                else f"Classes: {classes}.",
                 *found["doubts"],
             ]
         )
@@ -446,6 +569,7 @@ class _BNN(_Findings):
             return record | {"targets": targets, "found": {"metadata_": self.metadata_}}
         arrays = {name: _array_record(getattr(self, name)) for name in _ARRAYS if hasattr(self, name)}
         found = {name: getattr(self, name) for name in _FOUND} | {"doubts_": getattr(self, "doubts_", [])}
+        found["no_signal_"] = getattr(self, "no_signal_", "")
         return record | {"found": found, "arrays": arrays}
 
 
@@ -500,7 +624,7 @@ class BNNRegressor(RegressorMixin, _BNN):
     def _distribution(self, x: np.ndarray) -> PredictiveDistribution:
         if parts := getattr(self, "estimators_", None):
             return several_targets.SeveralDistributions({p.target_name_: p._distribution(x) for p in parts})
-        return PredictiveDistribution(self.predictor_, x)
+        return PredictiveDistribution(self.predictor_, x, self._threads())
 
     def predict_dist(self, X: Any) -> PredictiveDistribution:
         """The whole predictive distribution of each row."""
@@ -597,6 +721,7 @@ def _assembled(predictor: Any, record: dict[str, Any]) -> Any:
     model.predictor_ = predictor
     model.encoder_ = record["encoder"] and Encoder.from_dict(record["encoder"])
     vars(model).update({name: record["found"][name] for name in _FOUND})
+    model.no_signal_ = record["found"].get("no_signal_", "")
     model.doubts_, arrays = record["found"].get("doubts_", []), record["arrays"]
     vars(model).update({n: np.array(arrays[n]["values"], arrays[n]["dtype"]) for n in _ARRAYS if n in arrays})
     return model

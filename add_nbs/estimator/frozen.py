@@ -120,6 +120,7 @@ class FrozenMembers:
         )
         self.ends = np.cumsum([0, *(len(net.layers()) for net in nets)])
         self.shape = sum(len(own[0]) for own in noise), nets[0].likelihood.n_outputs
+        self.numbers_per_row = self.shape[0] * self.shape[1]
         self.widest = max(max(row["n_in"], row["n_out"]) for row in self.layers.rows)
 
     def __call__(self, z: np.ndarray) -> np.ndarray:
@@ -159,7 +160,7 @@ class FrozenDraws:
     """Draws `theta`, (draws, weights), of one sampled `network`."""
 
     def __init__(self, network: Network, theta: Tensor) -> None:
-        self.network, self.theta = network, _floats(theta)
+        self.network, self.theta, self.numbers_per_row = network, _floats(theta), len(theta) * network.n_out
 
     def __call__(self, z: np.ndarray) -> np.ndarray:
         """The outputs for standardised rows: (rows, inputs) -> (draws, rows, outputs)."""

@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['Net', 'RESNET_PRIORS', 'ESTIMATOR_PRIORS', 'Watch', 'WORK_BETWEEN_CHECKS', 'default_schedule', 'Design', 'Member',
-           'starting_logvar', 'fit_members', 'fit_member', 'Check']
+           'starting_logvar', 'line_up', 'shape_members', 'polish_members', 'fit_members', 'fit_member', 'Check']
 
 # %% ../../nbs/estimator/02_members.ipynb #9fc9a2ee
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from ..fingerprints import derive_seed
 from ..networks.horseshoe import HorseshoeNet
 from ..networks.likelihoods import Categorical, GaussianNoise, Likelihood
 from ..networks.resnet import BayesResNet
-from ..priors.hyperpriors import HyperPrior
+from ..priors.hyperpriors import HyperPrior, InverseGamma
 from ..training.depth_search import search_depths
 from ..training.engines import choose_engine
 from ..training.pruning import Judge, prune
@@ -29,10 +29,10 @@ from ..training.train import train
 # %% ../../nbs/estimator/02_members.ipynb #91e9440d
 def default_schedule(n_rows: int, classes: bool = False) -> Schedule:
     """The first and longest stage of training, for a table of this size."""
-    steps = int(np.clip(20_000 * (n_rows / 1000) ** 0.25, 20_000, 80_000))
+    steps = int(np.clip(12_000 * (n_rows / 4000) ** (1 / 3), 12_000, 80_000))
     batch_size = 32 if n_rows < 4000 else 64 if n_rows < 30_000 else 128
     return Schedule(
-        steps, batch_size, learning_rate=5e-3, cosine=True, kl_weight=0.1 if classes else 0.5, warmup=0.5
+        steps, batch_size, learning_rate=5e-3, cosine=True, kl_weight=0.5, warmup=0.3 if classes else 0.5
     )
 
 # %% ../../nbs/estimator/02_members.ipynb #2ddc9f8e
@@ -54,15 +54,20 @@ class Design:
     prune: bool = True
     engine: str = "auto"
     device: str = "cpu"
+    reads: int | None = None  # how many of the inputs a residual network reads, from the first on
 
     def network(self, n_in: int, seed: int, likelihood: Likelihood | None = None) -> Net:
         """An untrained network of the full size."""
         likelihood = likelihood or (Categorical(self.n_classes) if self.n_classes else GaussianNoise(1 / 20))
         if self.prior in RESNET_PRIORS:
             prior = RESNET_PRIORS[self.prior]
-            return BayesResNet(
+            net = BayesResNet(
                 n_in, self.width, self.depth, prior, self.hyperprior, likelihood=likelihood, seed=seed
             )
+            net.first.keep(
+                torch.arange(n_in) < (self.reads or n_in), torch.ones(self.width, dtype=torch.bool)
+            )
+            return net
         return HorseshoeNet(n_in, self.width, self.depth, self.prior, likelihood=likelihood, seed=seed)
 
     def stages(self) -> list[int]:
@@ -82,11 +87,68 @@ class Member:
     net: Net
     elbo: float
     elbo_by_depth: dict[int, float]
+    weight: float = 1.0  # its share of the mixture
 
 # %% ../../nbs/estimator/02_members.ipynb #8a341ab8
 def starting_logvar(schedule: Schedule) -> float:
     """Variances start tiny only if they have time to grow. Otherwise their KL cost would prune useful rows."""
     return -float(np.clip(schedule.learning_rate * schedule.steps / 4, 5, 10))
+
+# %% ../../nbs/estimator/02_members.ipynb #57f35db8
+class _Variant(NamedTuple):
+    kl: float  # a factor on the KL weight
+    warmup: float  # and on the warm-up
+    steps: float
+    depth: int | None  # the most hidden layers
+    ramps: bool = True
+    gentle: bool = False  # whether its hyper-prior keeps every variance above zero
+
+
+_FOR_NUMBERS = [
+    _Variant(1, 1, 1, None),
+    _Variant(1, 1, 1, None, ramps=False),
+    _Variant(1, 0.2, 0.7, 2),
+    _Variant(1, 1, 0.8, 1),
+    _Variant(2, 0.6, 0.7, 2),
+]
+_FOR_CLASSES = [
+    _Variant(1, 0.3, 0.7, 2, gentle=True),
+    _Variant(0.3, 1.6, 0.8, 3),
+    _Variant(1, 1.6, 0.8, 1),
+    _Variant(0.3, 1.6, 0.8, None, ramps=False),
+    _Variant(1.5, 0.3, 0.9, 2),
+]
+_FOR_HORSESHOES = [_Variant(1, 1, 2, 1), _Variant(1, 1, 2, 2)]
+
+
+def line_up(
+    design: Design, members: int, n_plain: int, own_steps: bool = True, own_hyperprior: bool = True
+) -> list[Design]:
+    """A variant of `design` for each member. The inputs after the first `n_plain` are ramps.
+
+    The two flags say whether a variant may change those. A design that does not prune keeps its depth.
+    """
+    variants = (
+        _FOR_HORSESHOES if "horseshoe" in design.prior else _FOR_CLASSES if design.n_classes else _FOR_NUMBERS
+    )
+
+    def varied(variant: _Variant) -> Design:
+        given = design.schedule
+        schedule = replace(
+            given, kl_weight=given.kl_weight * variant.kl, warmup=min(1, given.warmup * variant.warmup)
+        )
+        schedule = replace(schedule, steps=int(given.steps * variant.steps)) if own_steps else schedule
+        depth = min(design.depth, variant.depth or design.depth) if design.prune else design.depth
+        hyperprior = InverseGamma(0.5, 1e-3) if variant.gentle and own_hyperprior else design.hyperprior
+        return replace(
+            design,
+            hyperprior=hyperprior,
+            schedule=schedule,
+            depth=depth,
+            reads=None if variant.ramps else n_plain,
+        )
+
+    return [varied(variants[number % len(variants)]) for number in range(members)]
 
 # %% ../../nbs/estimator/02_members.ipynb #c2e483be
 Watch: TypeAlias = Callable[[int], None]
@@ -116,6 +178,72 @@ def _tempered_elbo(net: Net, data: TrainingSet, kl_weight: float, seed: int, che
     return float(judge.weights @ judge.log_likelihoods(net) - kl_weight * net.kl())
 
 # %% ../../nbs/estimator/02_members.ipynb #290d125a
+def _options(
+    design: Design, net: Net, data: TrainingSet, watches: Sequence[Watch | None], check: Check
+) -> dict[str, Any]:
+    def watch(done: int) -> None:
+        for own in filter(None, watches):
+            own(done)
+
+    every = _steps_between_checks(design, net, len(data))
+    return dict(engine=design.engine, device=design.device, watch=watch, every=every, check=check)
+
+
+def shape_members(
+    design: Design,
+    data: TrainingSet,
+    seeds: Sequence[int],
+    watches: Sequence[Watch | None],
+    likelihood: Likelihood | None = None,
+    check: Check = go_on,
+) -> list[Member]:
+    """Train, search and prune one network for each seed. Their `elbo` is not yet known."""
+    nets: list[Any] = [design.network(data.x.shape[1], seed, copy.deepcopy(likelihood)) for seed in seeds]
+    for net, seed in zip(nets, seeds, strict=True):
+        if isinstance(net, BayesResNet):
+            net.start(logvar=starting_logvar(design.schedule), seed=seed)
+    options = _options(design, nets[0], data, watches, check)
+    if design.prune and design.prior in RESNET_PRIORS:
+        searches = search_depths(
+            nets, [data] * len(nets), seeds, design.schedule, design.stages()[1], **options
+        )
+        return [Member(search.best, np.nan, search.elbos) for search in searches]
+    train(nets, data, design.schedule, seeds, **options)
+    return [
+        Member(prune(net, data) if design.prune else net, np.nan, {}) for net in nets
+    ]  # the horseshoe's rule
+
+
+def polish_members(
+    design: Design,
+    members: Sequence[Member],
+    data: TrainingSet,
+    seeds: Sequence[int],
+    watches: Sequence[Watch | None],
+    check: Check = go_on,
+) -> None:
+    """The last stage, in place. A member of no weight, or of a design that does not prune, only gets its `elbo`."""
+    schedule, live = (
+        design.schedule,
+        [i for i, member in enumerate(members) if design.prune and member.weight],
+    )
+    polish = replace(
+        schedule, steps=design.stages()[-1], learning_rate=schedule.learning_rate / 2, warmup=0.0
+    )
+    for places in _of_one_shape([members[i].net for i in live]):
+        group = [live[place] for place in places]
+        nets, own = [members[i].net for i in group], [watches[i] for i in group]
+        train(
+            nets,
+            data,
+            polish,
+            [derive_seed(seeds[i], "polish") for i in group],
+            **_options(design, nets[0], data, own, check),
+        )
+    for member, seed in zip(members, seeds, strict=True):
+        member.elbo = _tempered_elbo(member.net, data, schedule.kl_weight, seed, check)
+
+# %% ../../nbs/estimator/02_members.ipynb #510c19e2
 def fit_members(
     design: Design,
     data: TrainingSet,
@@ -125,37 +253,9 @@ def fit_members(
     check: Check = go_on,
 ) -> list[Member]:
     """Search, prune and polish one network for each seed. Each one's watch hears from its calls of `train`."""
-    schedule, stages = design.schedule, design.stages()
-    nets: list[Any] = [design.network(data.x.shape[1], seed, copy.deepcopy(likelihood)) for seed in seeds]
-    elbos: list[dict[int, float]] = [{} for _ in seeds]
-    for net, seed in zip(nets, seeds, strict=True):
-        if isinstance(net, BayesResNet):
-            net.start(logvar=starting_logvar(schedule), seed=seed)
-
-    def options(group: Sequence[int]) -> dict[str, Any]:
-        def watch(done: int) -> None:
-            for own in filter(None, (watches[i] for i in group)):
-                own(done)
-
-        every = _steps_between_checks(design, nets[group[0]], len(data))
-        return dict(engine=design.engine, device=design.device, watch=watch, every=every, check=check)
-
-    everyone = options(range(len(nets)))
-    if design.prune and design.prior in RESNET_PRIORS:
-        searches = search_depths(nets, [data] * len(nets), seeds, schedule, stages[1], **everyone)
-        nets, elbos = [search.best for search in searches], [search.elbos for search in searches]
-    else:
-        train(nets, data, schedule, seeds, **everyone)
-        nets = [prune(net, data) for net in nets] if design.prune else nets  # the horseshoe's rule
-    if design.prune:
-        polish = replace(schedule, steps=stages[-1], learning_rate=schedule.learning_rate / 2, warmup=0.0)
-        for group in _of_one_shape(nets):
-            new_seeds = [derive_seed(seeds[i], "polish") for i in group]
-            train([nets[i] for i in group], data, polish, new_seeds, **options(group))
-    return [
-        Member(net, _tempered_elbo(net, data, schedule.kl_weight, seed, check), by_depth)
-        for net, seed, by_depth in zip(nets, seeds, elbos, strict=True)
-    ]
+    members = shape_members(design, data, seeds, watches, likelihood, check)
+    polish_members(design, members, data, seeds, watches, check)
+    return members
 
 
 def fit_member(

@@ -18,12 +18,19 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ..errors import DataError, UserError
+from .features import Features
 from .predictor import Predictor
 from .sampled_predictor import SampledPredictor
 from .several_targets import SeveralPredictors
 from ..files import write_atomically
 from ..networks.horseshoe import HorseshoeNet
-from ..networks.likelihoods import Categorical, GaussianNoise, InputDependentNoise
+from add_nbs.networks.likelihoods import (
+    Categorical,
+    CountNoise,
+    GaussianNoise,
+    InputDependentNoise,
+    StudentNoise,
+)
 from ..networks.resnet import BayesResNet
 from ..priors.hyperpriors import HYPERPRIORS, HyperPrior
 from ..sampling.model import Network
@@ -41,10 +48,16 @@ def build_hyperprior(record: dict[str, Any]) -> HyperPrior:
     return type(HYPERPRIORS[record["name"]])(**record["parameters"])
 
 
+_NOISES: dict[str, Any] = {"constant": GaussianNoise, "input-dependent": InputDependentNoise}
+_NOISES |= {"student-t": StudentNoise, "count": CountNoise}
+
+
 def _describe(net: Any) -> dict[str, Any]:
-    likelihood = {GaussianNoise: "constant", InputDependentNoise: "input-dependent", Categorical: "classes"}
+    likelihood = {Categorical: "classes"} | {kind: name for name, kind in _NOISES.items()}
     record = {"n_in": net.n_in, "depth": len(net.layers()) - 1}
     record |= {"likelihood": likelihood[type(net.likelihood)], "outputs": net.likelihood.n_outputs}
+    if isinstance(net.likelihood, CountNoise):
+        record["offset"] = net.likelihood.offset
     if isinstance(net, HorseshoeNet):
         return record | {"kind": "horseshoe", "prior": net.prior, "family": net.family}
     hyperprior = describe_hyperprior(net.first.hyperprior)
@@ -52,9 +65,8 @@ def _describe(net: Any) -> dict[str, Any]:
 
 
 def _build(record: dict[str, Any]) -> Any:
-    makers: dict[str, Any] = {"constant": GaussianNoise, "input-dependent": InputDependentNoise}
-    kind = record["likelihood"]
-    likelihood = Categorical(record["outputs"]) if kind == "classes" else makers[kind]()
+    kind, own = record["likelihood"], {"offset": record["offset"]} if "offset" in record else {}
+    likelihood = Categorical(record["outputs"]) if kind == "classes" else _NOISES[kind](**own)
     shared = {name: record[name] for name in ("n_in", "depth", "prior")}
     shared |= dict(width=1, likelihood=likelihood, seed=0)
     if record["kind"] == "horseshoe":
@@ -64,23 +76,39 @@ def _build(record: dict[str, Any]) -> Any:
 
 def _networks(predictor: Predictor) -> dict[str, Any]:
     if isinstance(predictor, SampledPredictor):
-        return {"sampled": asdict(predictor.network), "classes": predictor.classes}
+        return {
+            "sampled": asdict(predictor.network),
+            "classes": predictor.classes,
+            "likelihood": predictor.likelihood,
+        }
     noise = predictor.noise and _describe(predictor.noise)
-    return {"members": [*map(_describe, predictor.nets())], "noise": noise}
+    return {
+        "members": [*map(_describe, predictor.nets())],
+        "noise": noise,
+        "draws": predictor.draws,
+        "likelihood": predictor.likelihood,
+    }
 
 
 def _restore(record: dict[str, Any], tensors: dict[str, Tensor]) -> Predictor:
+    added: dict[str, Any] = {"likelihood": record.get("likelihood", "gaussian")}
+    if "features.fences" in tensors:
+        added["features"] = Features(
+            *(tensors[f"features.{name}"].numpy() for name in ("fences", "logs", "ramps"))
+        )
     if "sampled" in record:
         own = {name: tensors[name].clone() for name in ("theta", "precision", "trace")}
         network = Network(**record["sampled"])
         sampled = SampledPredictor(
-            network, record["classes"], scaling={n: t.numpy() for n, t in tensors.items()}, **own
+            network, record["classes"], scaling={n: t.numpy() for n, t in tensors.items()} | added, **own
         )
         sampled.spread.copy_(tensors["spread"])
         return sampled
     noise = _build(record["noise"]) if record["noise"] else None
-    scaling = dict.fromkeys(["x_mean", "x_scale", "y_mean", "y_scale"], 0.0)
-    predictor = Predictor([_build(member) for member in record["members"]], scaling, noise)
+    scaling = dict.fromkeys(["x_mean", "x_scale", "y_mean", "y_scale"], 0.0) | added
+    predictor = Predictor(
+        [_build(member) for member in record["members"]], scaling, noise, record.get("draws")
+    )
     for name, old in predictor.state_dict(keep_vars=True).items():
         owner, _, attribute = name.rpartition(".")
         new = tensors[name].to(old.dtype, copy=True)

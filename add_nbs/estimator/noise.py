@@ -47,11 +47,13 @@ def fit_noise(
     rows = np.random.default_rng(seed).permutation(len(data))[:MOST_ROWS]
     y, weights = torch.tensor(data.y[rows]), data.weights[rows]
 
+    twin = predictor.frozen()
+
     def mean_square(piece: torch.Tensor, at: slice) -> torch.Tensor:
         check()
-        return (predictor.outputs(piece)[..., 0] - y[at]).square().mean(0)
+        return (twin.outputs(piece)[..., 0] - y[at]).square().mean(0)
 
-    squares = predictor.in_pieces(mean_square, x[rows if kept is None else kept[rows]])
+    squares = twin.in_pieces(mean_square, x[rows if kept is None else kept[rows]])
     constant = max(np.average(squares, weights=weights), 1e-30)
     e = np.sqrt(squares / constant)  # scaled so that the best constant variance is 1
     both = TrainingSet(np.tile(data.x[rows], (2, 1)), np.r_[e, -e], np.tile(weights / 2, 2))

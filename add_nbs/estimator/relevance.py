@@ -65,6 +65,7 @@ def relevance(
         predictor.standardise(torch.tensor(x[rng.choice(len(x), rows, p=weights / weights.sum())]))
         for _ in range(2)
     )
+    groups = groups if predictor.features is None else groups[predictor.features.sources]
     outputs = predictor.shuffler(z) if isinstance(predictor, SampledPredictor) else _shuffler(predictor, z)
 
     def prediction(shuffled: np.ndarray) -> torch.Tensor:

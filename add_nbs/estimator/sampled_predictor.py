@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
 
-from .predictor import Predictor
+from .frozen import FrozenDraws
+from .predictor import Predictor, mean_and_variance
 from ..sampling.chains import diagnose
 from ..sampling.model import Network, log_noise_factor
 
@@ -44,23 +44,31 @@ class SampledPredictor(Predictor):
     def noise_varies(self) -> bool:
         return not self.classes and self.network.n_out > 1
 
-    def outputs(self, x: Tensor) -> Tensor:
-        return self.network(self.theta.flatten(0, 1), self.standardise(x))
+    def _run(self, z: Tensor) -> Tensor:
+        return self.network(self.theta.flatten(0, 1), z)
 
-    def forward(self, x: Tensor) -> Tensor:
-        found = super().forward(x)
-        return normalize(found ** (1 / self.spread), p=1, dim=-1) if self.classes else found
+    def _kernels(self) -> dict[str, Any]:
+        return {"_run": FrozenDraws(self.network, self.theta.flatten(0, 1))}
 
-    def mixture(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        f = self.outputs(x)
-        variances = log_noise_factor(f).exp() / self.precision.reshape(-1, 1)
-        return self.y_mean + self.y_scale * f[..., 0], self.y_scale**2 * variances
+    def _described(self, f: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
+        squares = self.y_scale**2 / precision[:, None]
+        return self.y_mean + self.y_scale * f[..., 0], squares * log_noise_factor(
+            f
+        ).exp() if self.noise_varies else squares
+
+    def components(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self._described(self.outputs(x), self.precision.flatten())
 
     def functions(self, k: int, rng: np.random.Generator) -> Callable[[Tensor], Tensor]:
-        theta = self.theta.flatten(0, 1)
-        order = rng.permutation(len(theta))[:k]
-        chosen, repeats = theta[order], np.arange(k) % len(order)  # none comes twice before all have come
-        return lambda x: self.y_mean + self.y_scale * self.network(chosen, self.standardise(x))[repeats, :, 0]
+        order = rng.permutation(self.precision.numel())[:k]
+        theta, precision = self.theta.flatten(0, 1)[order], self.precision.flatten()[order]
+        repeats = np.arange(k) % len(order)  # none comes twice before all have come
+
+        def evaluate(x: Tensor) -> Tensor:
+            f = self.network(theta, self.standardise(x))
+            return mean_and_variance(self.likelihood, *self._described(f, precision))[0][repeats]
+
+        return evaluate
 
     def shuffler(self, z: Tensor) -> Callable[[np.ndarray, Tensor], Tensor]:
         """Some draws' outputs for the standardised rows `z`, as a function of some inputs and of the changes in them."""

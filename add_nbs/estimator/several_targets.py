@@ -83,9 +83,15 @@ class SeveralPredictors(nn.Module):
         drawn = [predictor.functions(k, rng) for predictor in self.targets]
         return lambda x: torch.stack([functions(x) for functions in drawn], -1)
 
-    def in_pieces(self, function: Any, x: np.ndarray) -> np.ndarray:
+    def frozen(self) -> "SeveralPredictors":
+        """A twin of the targets' own frozen twins."""
+        return SeveralPredictors([predictor.frozen() for predictor in self.targets])
+
+    def in_pieces(self, function: Any, x: np.ndarray, threads: int = 1) -> np.ndarray:
         """As for one target, in pieces that suit the largest of the predictors."""
-        return max(self.targets, key=lambda predictor: predictor._numbers_per_row()).in_pieces(function, x)
+        return max(self.targets, key=lambda predictor: predictor._numbers_per_row()).in_pieces(
+            function, x, threads
+        )
 
 # %% ../../nbs/estimator/18_several_targets.ipynb #ed2cea83
 class SeveralDistributions(PredictiveDistribution):
