@@ -41,9 +41,11 @@ dependencies:
   - sympy
   - pip:
       - arviz-stats>=0.8
+      - catboost>=1.2  # a peer in real-tables
       - chardet>=7.8
       - jax  # a peer of `add-nbs bench`; conda's build needs another libabseil than its PyTorch
       - nbdev>=3.3
       - fastcore<2.3.34  # that release breaks execnb 0.3.4, with which nbdev runs notebooks
       - ngboost>=0.5  # for the leaderboard
       - numpyro  # whose NUTS checks our sampler
+      - pytabkit>=1.8  # for RealMLP, a peer in real-tables

@@ -150,6 +150,11 @@ def _reproduce(args: argparse.Namespace) -> None:
     from add_nbs.experiments.reproduce import Run, redraw, reproduce
 
     profile = load_profile(args.profile, args.settings)
+    profile.tables = args.tables
+    if args.tables and args.from_results:
+        raise UserError(
+            "--from-results reads no tables: drop --tables, and name the results' folder with --out."
+        )
     with ExitStack() as at_end:
         if args.from_results:
             written = redraw(args.ids, profile.name, args.out, args.pdf)
@@ -179,6 +184,12 @@ def _add_reproduce(commands: Any) -> None:
     add("--jobs", type=int, metavar="N", help="how many fits to run at once (default: one per core)")
     add("--scheduler", metavar="ADDRESS", help="send the fits to a Dask cluster, such as tcp://HOST:8786")
     add("--data-dir", type=Path, metavar="DIR", help="the UCI files (default: ADD_NBS_DATA, else download)")
+    add(
+        "--tables",
+        type=Path,
+        metavar="DIR",
+        help="run real-tables on these CSV files, into figures/own-tables",
+    )
     add("--out", type=Path, metavar="DIR", help="where to write (default: figures, or figures/quick)")
     add("--settings", type=Path, metavar="FILE", help="your own copy of settings.ini")
     add("--pdf", action="store_true", help="write each picture as PDF too")

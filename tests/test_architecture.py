@@ -25,7 +25,7 @@ MAY_IMPORT = {
     "sampling": METHOD,
     "estimator": METHOD | {"sampling", "tables"},
     "commands": {"data", "estimator", "tables"},
-    "experiments": METHOD | {"data", "baselines", "sampling", "estimator"},
+    "experiments": METHOD | {"data", "baselines", "sampling", "estimator", "tables"},
     "cli": {"commands", "estimator", "experiments"},
 }
 

@@ -14,6 +14,7 @@ import pandas as pd
 import pytest
 
 from add_nbs.cli import main, parser
+from add_nbs.experiments.accuracy.real_tables import SLOW, sizes
 from add_nbs.experiments.catalogue import CATALOGUE, find_experiment
 from add_nbs.experiments.depth.fits import resnet_fits
 from add_nbs.experiments.harness.gallery import page
@@ -141,7 +142,13 @@ def test_a_readme_of_ones_own_is_not_overwritten(command, tmp_path):
 @pytest.mark.parametrize("id", CATALOGUE)
 def test_committed_results_match_the_paper_profile_and_their_page(id):
     experiment, results, profile = find_experiment(id), stored(id), load_profile("paper")
-    assert len(experiment.fits(profile)) == len(results.rows)
+    if id == "real-tables":  # its tables are not in the repository
+        size, names = sizes(profile), results.levels("table")
+        runs = [len(size["subset"]) if m in SLOW else len(names) * size["splits"] for m in size["methods"]]
+        assert sum(runs) == len(results.rows)
+        assert all(f"| {name} |" in (TOP / "docs" / "real-tables.md").read_text("utf-8") for name in names)
+    else:
+        assert len(experiment.fits(profile)) == len(results.rows)
     assert profile.used == results.provenance["settings"]
     assert (TOP / "figures" / f"{id}.md").read_text(encoding="utf-8") == page(experiment, results)
 

@@ -38,6 +38,7 @@ CATALOGUE = {
     "hs-small-data": ("horseshoe.hs_vmg", "Horseshoe: against VMG with a tenth of the data"),
     "leaderboard": ("accuracy.leaderboard", "Ours: the default estimator against four rivals"),
     "small-data": ("accuracy.small_data", "Ours: honest intervals from a few dozen rows"),
+    "real-tables": ("accuracy.real_tables", "Ours: real tables, against boosted trees and RealMLP"),
     "posterior-check": ("accuracy.posterior_check", "Ours: variational posteriors against two samplers"),
 }
 

@@ -18,6 +18,7 @@ import torch
 
 from ..data.uci import DATASETS, MissingData, load_table
 from ..errors import UserError
+from .accuracy.table_folders import MissingTables
 from .catalogue import CATALOGUE, find_experiment
 from .cover import COVER_SOURCES, cover
 from .harness.cluster import MACHINE, Cluster
@@ -157,10 +158,27 @@ def _write_overviews(out: Path) -> Iterator[Path]:
     yield write_atomically(out / "report.md", report_of(out))
 
 # %% ../../nbs/internals/runner/07_reproduce.ipynb #9e836295
+def _chosen(ids: Sequence[str], run: Run) -> list[Experiment]:
+    if run.profile.tables is not None:
+        if others := [id for id in ids if id != "real-tables"]:
+            raise UserError(f"--tables is only for real-tables: run {others[0]} without it.")
+        ids = ["real-tables"]
+    experiments = []
+    for experiment in map(find_experiment, ids or CATALOGUE):
+        try:
+            experiment.fits(replace(run.profile))
+            experiments.append(experiment)
+        except MissingTables as error:
+            if ids:
+                raise
+            run.say(f"Skipping one experiment: {error}")
+    return experiments
+
+
 def reproduce(ids: Sequence[str], run: Run, out: Path | None = None, pdf: bool = False) -> Iterator[Path]:
     """Run these experiments, or all if there are none. Yields each file as it is written."""
-    experiments = [find_experiment(id) for id in ids or CATALOGUE]
-    out, committed = out or default_out(run.profile.name), default_out("paper")
+    experiments, committed, name = _chosen(ids, run), default_out("paper"), run.profile.name
+    out = out or (default_out(name) if run.profile.tables is None else committed / "own-tables" / name)
     run.load_data(experiments)
     _check_out(out, run.profile.name)
     for experiment in experiments:

@@ -67,7 +67,7 @@ def collect(
     arrays: dict[str, np.ndarray] = {}
     for index, (fit, outcome) in enumerate(zip(fits, outcomes, strict=True)):
         rounded = {k: float(f"{v:.6g}") if isinstance(v, float) else v for k, v in outcome.row.items()}
-        rows.append(fit.labels | rounded)
+        rows.append(fit.labels | rounded | fit.notes)
         arrays |= {f"{index}/{name}": a for name, a in outcome.arrays.items() if experiment.keep(fit, name)}
     labels = list(dict.fromkeys(name for fit in fits for name in fit.labels))
     record: dict[str, Any] = dict(id=experiment.id, profile=profile.name)

@@ -39,6 +39,7 @@ class Profile:
     name: str
     text: dict[str, str]
     stand_in: bool = False
+    tables: Path | None = None  # the folder that `real-tables` runs on
     used: dict[str, Any] = field(default_factory=dict, init=False)
 
     def _read(self, key: str, kind: type, single: bool = False) -> list[Any]:
