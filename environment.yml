@@ -48,4 +48,7 @@ dependencies:
       - fastcore<2.3.34  # that release breaks execnb 0.3.4, with which nbdev runs notebooks
       - ngboost>=0.5  # for the leaderboard
       - numpyro  # whose NUTS checks our sampler
+      - onnx  # these three are for `to_onnx`
+      - onnxruntime
+      - onnxscript
       - pytabkit>=1.8  # for RealMLP, a peer in real-tables
