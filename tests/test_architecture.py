@@ -57,6 +57,7 @@ def test_help_needs_nothing_heavy():
 def test_no_module_needs_the_notebook_tools_or_an_optional_library():
     loaded = loaded_by("import " + ", ".join(MODULES))
     assert not {"nbdev", "fastcore", "IPython", "pooch", "dask", "distributed", "jax", "arviz_stats"} & loaded
+    assert not {"catboost", "pytabkit", "onnx", "onnxscript", "onnxruntime"} & loaded
 
 
 def test_the_conda_environment_lists_every_dependency():

@@ -48,14 +48,15 @@ class _Graph(nn.Module):
 # %% ../../nbs/estimator/19_onnx.ipynb #b2f54a46
 @contextmanager
 def _quiet_exporter() -> Iterator[None]:
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    levels = {logger: logger.level for logger in map(logging.getLogger, ["torch.onnx", "onnxscript"])}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             yield
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 def _tidy(model: Any, outputs: list[str]) -> None:
@@ -105,7 +106,7 @@ def write_onnx(
             optimize=False,
             verbose=False,
         )
-    _tidy(program.model, ["probabilities"] if graph.classifies else ["mean", "std"])
+        _tidy(program.model, ["probabilities"] if graph.classifies else ["mean", "std"])
     features = [f"x{i}" for i in range(example.shape[1])] if feature_names is None else feature_names
     names = {"feature_names": features, "classes": classes, "target_names": target_names}
     program.model.metadata_props.update(
