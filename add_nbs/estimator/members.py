@@ -8,6 +8,7 @@ __all__ = ['Net', 'RESNET_PRIORS', 'ESTIMATOR_PRIORS', 'Watch', 'WORK_BETWEEN_CH
 
 # %% ../../nbs/estimator/02_members.ipynb #9fc9a2ee
 import copy
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
@@ -55,6 +56,8 @@ class Design:
     engine: str = "auto"
     device: str = "cpu"
     reads: int | None = None  # how many of the inputs a residual network reads, from the first on
+    search: bool = True  # whether pruning follows a search over the depths
+    polish: float = 0.5  # the last stage's steps, as a share of the first's
 
     def network(self, n_in: int, seed: int, likelihood: Likelihood | None = None) -> Net:
         """An untrained network of the full size."""
@@ -72,8 +75,13 @@ class Design:
 
     def stages(self) -> list[int]:
         """The number of steps in each call of `train` that one member makes."""
-        steps, searches = self.schedule.steps, self.depth - 1 if self.prior in RESNET_PRIORS else 0
-        return [steps, *[-(-steps // 4)] * searches, -(-steps // 2)] if self.prune else [steps]
+        steps, searches = (
+            self.schedule.steps,
+            (self.depth - 1) * (self.search and self.prior in RESNET_PRIORS),
+        )
+        return (
+            [steps, *[-(-steps // 4)] * searches, math.ceil(steps * self.polish)] if self.prune else [steps]
+        )
 
     def teams(self, members: int) -> list[list[int]]:
         """The members that train together: all of them on a GPU, and each alone on the CPU."""
@@ -203,15 +211,18 @@ def shape_members(
         if isinstance(net, BayesResNet):
             net.start(logvar=starting_logvar(design.schedule), seed=seed)
     options = _options(design, nets[0], data, watches, check)
-    if design.prune and design.prior in RESNET_PRIORS:
+    if design.prune and design.search and design.prior in RESNET_PRIORS:
         searches = search_depths(
             nets, [data] * len(nets), seeds, design.schedule, design.stages()[1], **options
         )
         return [Member(search.best, np.nan, search.elbos) for search in searches]
     train(nets, data, design.schedule, seeds, **options)
-    return [
-        Member(prune(net, data) if design.prune else net, np.nan, {}) for net in nets
-    ]  # the horseshoe's rule
+    if design.prune:
+        nets = [
+            prune(net, data, design.schedule.kl_weight, seed, check)
+            for net, seed in zip(nets, seeds, strict=True)
+        ]
+    return [Member(net, np.nan, {}) for net in nets]
 
 
 def polish_members(
