@@ -27,7 +27,7 @@ from ..errors import DataError, UserError
 from ..estimator.encoding import DataWarning, Encoder
 from ..estimator.ensembles import side_by_side
 from ..estimator.estimators import BNNClassifier, BNNRegressor
-from ..estimator.several_targets import no_signal
+from ..estimator.targets.several import no_signal
 from add_nbs.tables.columns import (
     checked_values,
     counted,

@@ -32,7 +32,7 @@ from ..estimator.effects import effects
 from ..estimator.encoding import DataWarning
 from ..estimator.estimators import BNNClassifier, BNNRegressor
 from ..estimator.members import RESNET_PRIORS
-from ..estimator.several_targets import in_order, no_signal
+from ..estimator.targets.several import in_order, no_signal
 from ..files import write_atomically
 from ..style import PALETTE, render, style
 
