@@ -1,5 +1,6 @@
 """The fused engine against the torch engine, and what `train` promises."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from torch.testing import assert_close
 from add_nbs import HalfCauchy, InverseGamma, LogUniform
 from add_nbs.errors import DivergenceError, UserError
 from add_nbs.networks.base import draw_outputs
+from add_nbs.networks.horseshoe import HorseshoeNet
+from add_nbs.networks.likelihoods import CountNoise, StudentNoise
 from add_nbs.networks.resnet import BayesResNet
 from add_nbs.priors.scales import PRIORS
 from add_nbs.training.recipes import RECIPES
@@ -42,6 +45,18 @@ def test_engines_agree_for_every_shape(n_in, width, depth, batch):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_engines_agree_for_every_recipe_and_with_row_weights(recipe):
     assert_engines_agree(RECIPES[recipe].network(5, seed=0, width=12), some_data(weighted=True))
+
+
+@pytest.mark.parametrize("kind", [BayesResNet, HorseshoeNet])
+@pytest.mark.parametrize(
+    "likelihood", [StudentNoise(0.3), CountNoise(0.5, offset=1.0), CountNoise(1e-3, offset=5.0)]
+)
+def test_engines_agree_for_heavy_tails_and_counts(kind, likelihood):
+    data = some_data(weighted=True)
+    y = np.floor(np.exp(data.y + likelihood.offset)) if isinstance(likelihood, CountNoise) else 1 / data.y
+    nets = [kind(5, 12, 2, likelihood=copy.deepcopy(likelihood), seed=seed) for seed in (0, 1)]
+    assert_engines_agree(nets[0], TrainingSet(data.x, y, data.weights), batch_size=24)
+    assert_steps_on_meta(nets, TrainingSet(data.x, y))
 
 
 def test_the_comparison_notices_a_wrong_kernel(monkeypatch):

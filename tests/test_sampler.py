@@ -1,6 +1,7 @@
 """The sampler's two engines agree, and a chain that fails is never averaged in."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from add_nbs.sampling.model import PRIORS, Model, Network
 from add_nbs.sampling.steps import Chains, Orders, TorchSweeps
 from add_nbs.training.schedules import TrainingSet
 
-OUTPUTS = {"constant": 1, "input-dependent": 2, "classes": 3}
+OUTPUTS = {"constant": 1, "input-dependent": 2, "classes": 3, "student-t": 1, "count": 1}
 
 
 def both_engines(model, data, device="cpu", size=0.2, limit=1e3):
@@ -44,7 +45,13 @@ def test_the_engines_agree_on_every_model(prior, likelihood):
     data = some_data(weighted=True)
     if likelihood == "classes":
         data = TrainingSet(data.x, np.digitize(data.y, [-0.4, 0.4]), data.weights)
-    seen, moved = both_engines(Model(Network(5, 6, 2, OUTPUTS[likelihood]), likelihood, prior), data)
+    model = Model(Network(5, 6, 2, OUTPUTS[likelihood]), likelihood, prior)
+    if likelihood == "count":
+        data, model = (
+            TrainingSet(data.x, np.floor(np.exp(data.y + 1.5)), data.weights),
+            replace(model, offset=1.5),
+        )
+    seen, moved = both_engines(model, data)
     assert not seen.undone.any() and moved > 0.005
 
 

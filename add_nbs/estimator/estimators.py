@@ -154,12 +154,8 @@ class _Arguments(BaseEstimator):
     """
 
     task: str
-    inference, warm_start, likelihood, effort = (
-        "auto",
-        False,
-        "auto",
-        "default",
-    )  # for an estimator that was pickled without them
+    # For an estimator that was pickled without them:
+    inference, warm_start, likelihood, effort = "auto", False, "auto", "default"
 
     def __init__(
         self,
@@ -188,12 +184,8 @@ class _Arguments(BaseEstimator):
         self.batch_size, self.learning_rate = batch_size, learning_rate
         self.engine, self.noise, self.prune, self.device = engine, noise, prune, device
         self.n_jobs, self.random_state, self.verbose = n_jobs, random_state, verbose
-        self.inference, self.warm_start, self.likelihood, self.effort = (
-            inference,
-            warm_start,
-            likelihood,
-            effort,
-        )
+        self.inference, self.warm_start = inference, warm_start
+        self.likelihood, self.effort = likelihood, effort
 
 # %% ../../nbs/estimator/16_estimators.ipynb #062e30b6
 class _Effort(NamedTuple):
@@ -239,7 +231,7 @@ class _Designed(_Arguments):
         given: dict[str, Any] = {name: value for name, value in sizes.items() if value != "auto"}
         usual, fast = default_schedule(n_rows, n_classes is not None), self.effort == "fast"
         steps, rate = int(usual.steps * _EFFORTS[self.effort].steps), usual.learning_rate * (1 + fast)
-        schedule = replace(usual, **{"steps": steps, "learning_rate": rate} | given)
+        schedule = replace(replace(usual, steps=steps, learning_rate=rate), **given)
         hyperprior = as_hyperprior("log-uniform" if self.hyperprior == "auto" else self.hyperprior)
         model = (
             self.prior,
@@ -270,10 +262,8 @@ class _Designed(_Arguments):
             self.prior, hyperprior, None, None, chains, steps, design.n_classes, self.engine, pace=effort.pace
         )
         if self.inference == "sampled":
-            (
-                ladder("ard", hyperprior),
-                Plan(1, engine=self.engine, device=design.device),
-            )  # each refuses what it must
+            ladder("ard", hyperprior)  # each of these two refuses what it must
+            Plan(1, engine=self.engine, device=design.device)
             width, depth = (None if n == usual else n for n, usual in [(design.width, 50), (design.depth, 4)])
             return replace(request, width=width, depth=depth, device=design.device)
         trains = (self.batch_size, self.learning_rate) != ("auto", "auto") or self.engine not in (
@@ -325,7 +315,7 @@ class _Fitting(_Designed):
         table: tuple[np.ndarray, np.ndarray, np.ndarray],
         how: tuple[Any, int, int, bool],
     ) -> Predictor:
-        (_, y, weights), members = table, int(self.members) * _EFFORTS[self.effort].members
+        (x, y, weights), members = table, int(self.members) * _EFFORTS[self.effort].members
         ramps = RAMPS if "ard" in self.prior or self.prior == "add" else 0  # only ARD can switch them off
         likelihood, *rivals = self._likelihoods(y)
         likelihood = try_likelihoods(rivals, design, table, *how[:2], ramps) if rivals else likelihood
@@ -337,7 +327,7 @@ class _Fitting(_Designed):
         choices = Choices(
             likelihood, ramps, True, self.steps == "auto", self.hyperprior == "auto", draws, hear
         )
-        predictor, fitted = fit_ensemble(design, *table, members, *how, choices=choices)
+        predictor, fitted = fit_ensemble(design, x, y, weights, members, *how, choices=choices)
         self.members_: list[dict[str, Any]] = [
             {
                 "weight": m.weight,
@@ -361,7 +351,7 @@ class _Fitting(_Designed):
     ) -> Predictor:
         x, y, weights = table
         predictor = fit_sampled(
-            request, *table, *how, earlier if self.warm_start else (None, 0), self._likelihoods(y)
+            request, x, y, weights, *how, earlier if self.warm_start else (None, 0), self._likelihoods(y)
         )
         with one_torch_thread():
             self.members_ = describe_chains(predictor, *table, self.prune)

@@ -127,7 +127,7 @@ _FOR_CLASSES = [
     _Variant(1, 1.6, 0.8, 1, gentle=True),
     _Variant(1.5, 0.3, 1, 2),
 ]
-_FOR_HORSESHOES = [_Variant(1, 1, 2, 1), _Variant(1, 1, 2, 2)]
+_FOR_HORSESHOES = [_Variant(2, 0.2, 5, 1), _Variant(2, 0.1, 4, 2)]
 
 
 def line_up(
@@ -146,7 +146,7 @@ def line_up(
         schedule = replace(
             given, kl_weight=given.kl_weight * variant.kl, warmup=min(1, given.warmup * variant.warmup)
         )
-        schedule = replace(schedule, steps=int(given.steps * variant.steps)) if own_steps else schedule
+        schedule = replace(schedule, steps=math.ceil(given.steps * variant.steps)) if own_steps else schedule
         depth = min(design.depth, variant.depth or design.depth) if design.prune else design.depth
         hyperprior = InverseGamma(0.5, 1e-3) if variant.gentle and own_hyperprior else design.hyperprior
         own = replace(

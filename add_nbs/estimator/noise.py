@@ -25,7 +25,13 @@ def noise_design(design: Design) -> Design:
     """A small residual network, under the true ELBO."""
     schedule = replace(design.schedule, steps=-(-design.schedule.steps // 2), kl_weight=1.0)
     return replace(
-        design, prior="ard-add", depth=2, width=min(design.width, 32), schedule=schedule, prune=True
+        design,
+        prior="ard-add",
+        depth=2,
+        width=min(design.width, 32),
+        schedule=schedule,
+        prune=True,
+        search=False,
     )
 
 
