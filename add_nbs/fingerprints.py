@@ -35,8 +35,12 @@ def _without_docstrings(source: str) -> ast.Module:
 
 
 @cache
+def _path(module: str) -> Path:
+    return Path(str(files("add_nbs")), *module.split(".")[1:]).with_suffix(".py")
+
+
 def _tree(module: str) -> ast.Module:
-    path = Path(str(files("add_nbs")), *module.split(".")[1:]).with_suffix(".py")
+    path = _path(module)
     return _without_docstrings(path.read_text(encoding="utf-8") if path.is_file() else "")
 
 
@@ -44,7 +48,10 @@ def imported_modules(module: str) -> set[str]:
     """The modules of this package that `module` names in its own `from ... import` lines."""
     package = module.rpartition(".")[0]
     lines = [node for node in ast.walk(_tree(module)) if isinstance(node, ast.ImportFrom)]
-    names = {resolve_name("." * line.level + (line.module or ""), package) for line in lines}
+    names = set()
+    for line in lines:
+        source = resolve_name("." * line.level + (line.module or ""), package)
+        names |= {own if _path(own := f"{source}.{alias.name}").is_file() else source for alias in line.names}
     return {name for name in names if name.startswith("add_nbs.")}
 
 

@@ -1,6 +1,7 @@
 """Checks that every kind of network must pass: the two engines agree, and a step stays on its device."""
 
 import copy
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from add_nbs.estimator.predictor import Predictor
 from add_nbs.training.cuda_graphs import GraphEngine
 from add_nbs.training.fused.fit import kernel_noise
 from add_nbs.training.schedules import Schedule, TrainingSet, plan
@@ -15,6 +17,13 @@ from add_nbs.training.torch_engine import TorchEngine
 from add_nbs.training.train import FusedEngine
 
 SEED = 11
+
+SINGLE = 2e-6  # how far the compiled predictor may be from torch's doubles, for targets of about 1
+
+
+def in_double_precision():
+    """Within this context, estimators predict through torch."""
+    return patch.object(Predictor, "frozen", lambda self: self)
 
 
 def some_data(rows=70, n_in=5, weighted=False):

@@ -87,4 +87,7 @@ def test_the_digest_of_a_fit_covers_the_code_that_it_runs(monkeypatch):
     shared = {"training.fused.resnet", "training.simd.lanes", "priors.scales", "networks.families", "mixture"}
     assert shared | {"baselines.fused_dropout", "baselines.pbp"} <= behind["depth.fits"]
     assert shared | {"baselines.fused_vmg", "training.fused.horseshoe"} <= behind["horseshoe.fits"]
-    assert shared | {"estimator.members", "estimator.predictor"} <= behind["accuracy.contenders"]
+    assert (
+        shared | {"estimator.members", "estimator.predictor", "estimator.targets.several"}
+        <= behind["accuracy.contenders"]
+    )

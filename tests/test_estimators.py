@@ -14,6 +14,7 @@ import pandas as pd
 import pytest
 import safetensors.torch
 import torch
+from engine_checks import SINGLE, in_double_precision
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.ensemble import BaggingRegressor
@@ -110,7 +111,7 @@ def test_copies_and_files_predict_like_the_original(prior, prune, tmp_path):
     for other in [*copies, load(model.save(tmp_path / "model.safetensors"))]:
         assert_array_equal(other.predict_interval(FRAME), model.predict_interval(FRAME))
         assert other.describe() == model.describe() and other.get_params() == model.get_params()
-    assert_allclose(model.to_torch()(torch.tensor(X)), model.predict(FRAME), rtol=1e-12, atol=1e-12)
+    assert_allclose(model.to_torch()(torch.tensor(X)), model.predict(FRAME), atol=SINGLE)
     assert clone(model).get_params() == model.get_params()
     with pytest.raises(NotFittedError):
         clone(model).predict(FRAME)
@@ -168,9 +169,12 @@ def test_relevance_is_the_change_on_shuffling_through_the_whole_network(prior):
     z, other = (z[draw.choice(100, 1000, p=np.full(100, 0.01))] for _ in range(2))
 
     def mean(z):
-        return sum(net(z, torch.zeros_like) for net in model.predictor_.nets()).detach()
+        each = zip(model.predictor_.nets(), model.predictor_.counts, strict=True)
+        return sum(n * net(z, torch.zeros_like) for net, n in each).detach()
 
-    shuffled = [torch.where(torch.tensor(model.encoder_.groups == j), other, z) for j in range(4)]
+    features = model.predictor_.features
+    groups = model.encoder_.groups[features.sources] if features else model.encoder_.groups
+    shuffled = [torch.where(torch.tensor(groups == j), other, z) for j in range(4)]
     change = np.array([(mean(rows) - mean(z)).norm() for rows in shuffled])
     assert_allclose(model.relevance_, change / change.max(), atol=1e-12)
 
@@ -235,13 +239,15 @@ def test_on_a_gpu_members_of_one_shape_train_as_one_stack(prior, monkeypatch):
     monkeypatch.setattr(estimators, "choose_device", torch.device)
     monkeypatch.setattr(members, "train", on_the_cpu)
     monkeypatch.setattr(depth_search, "train", on_the_cpu)
-    model = tiny(prior=prior, members=3, steps=150, noise="constant", device="cuda").fit(X, Y)
+    variants = 5 if prior == "ard-add" else 2
+    model = tiny(
+        prior=prior, members=2 * variants, steps=150, noise="constant", likelihood="gaussian", device="cuda"
+    ).fit(X, Y)
     devices, sizes = zip(*calls, strict=True)
-    before = 2 if prior == "ard-add" else 1  # the stages before pruning
-    assert set(devices) == {"cuda"} and sizes[:before] == (3,) * before and sum(sizes[before:]) == 3
-    assert len({member["elbo"] for member in model.members_}) == 3 and model.score(X, Y) > 0.8
-    if prior == "horseshoe":  # whose widths are all of its shape
-        assert len(calls) - before == len({str(member["shapes"]) for member in model.members_})
+    before = variants + (prior == "ard-add")  # the calls before pruning, with one search
+    assert set(devices) == {"cuda"} and sizes[:before] == (2,) * before
+    assert sum(sizes[before:]) == sum(member["weight"] > 0 for member in model.members_)
+    assert len({member["elbo"] for member in model.members_}) == 2 * variants and model.score(X, Y) > 0.8
 
 
 @pytest.mark.gpu
@@ -295,6 +301,8 @@ def test_files_of_format_1_always_open(name):
     folder = Path(__file__).parent / "format-1"
     model, expected = load(folder / f"{name}.safetensors"), json.loads((folder / f"{name}.json").read_text())
     rows = pd.DataFrame(expected["rows"])
-    found = model.predict_interval(rows) if name == "regressor" else model.predict_proba(rows)
-    assert_allclose(found, expected["predicted"], rtol=1e-7)
+    predict = model.predict_interval if name == "regressor" else model.predict_proba
+    assert_allclose(predict(rows), expected["predicted"], atol=SINGLE)
+    with in_double_precision():
+        assert_allclose(predict(rows), expected["predicted"], rtol=1e-7)
     assert expected["described"].items() <= model.describe().items()

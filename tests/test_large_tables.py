@@ -13,7 +13,7 @@ from sklearn.exceptions import NotFittedError
 from threadpoolctl import threadpool_limits
 
 from add_nbs import BNNRegressor, LogUniform
-from add_nbs.estimator import ensembles, members
+from add_nbs.estimator import ensembles, members, scaling
 from add_nbs.estimator.ensembles import mean_and_scale, side_by_side
 from add_nbs.estimator.members import Design, fit_member
 from add_nbs.experiments.speed import large_tables
@@ -47,19 +47,19 @@ def test_each_case_is_stored_as_it_ends(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("rows", [None, np.arange(199, 0, -2)])
 def test_scaling_in_pieces_is_scaling(rows, monkeypatch):
-    monkeypatch.setattr(ensembles, "CELLS_PER_PIECE", 42)
+    monkeypatch.setattr(scaling, "CELLS_PER_PIECE", 42)
     x = np.c_[X, np.full(200, 3.0)]
     before, chosen = x.copy(), x if rows is None else x[rows]
     weights = np.linspace(1, 2, len(chosen))
     mean, scale = mean_and_scale(x, weights, rows)
     assert_allclose(mean, np.average(chosen, 0, weights))
     assert_allclose(scale, [*np.sqrt(np.average((chosen - mean) ** 2, 0, weights))[:5], np.inf])
-    assert_allclose(ensembles._standardised(x, rows, mean, scale), (chosen - mean) / scale, rtol=1e-6)
+    assert_allclose(scaling._standardised(x, rows, mean, scale), (chosen - mean) / scale, rtol=1e-6)
     assert_array_equal(x, before)
 
 
 def test_a_fit_makes_one_copy_of_the_table_and_a_prediction_none(monkeypatch):
-    monkeypatch.setattr(ensembles, "CELLS_PER_PIECE", 100_000)
+    monkeypatch.setattr(scaling, "CELLS_PER_PIECE", 100_000)
     x, y, _ = large_tables.friedman(100_000, 100, seed=0)
     x, model = x.astype("f4"), BNNRegressor(**TINY | {"depth": 1, "width": 2, "steps": 4}, noise="constant")
     model.fit(X, Y)  # the kernel's compilation is not to be counted
@@ -97,7 +97,7 @@ def ctrl_c():
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
-@pytest.mark.parametrize("phase", ["fit_members", "fit_noise"])
+@pytest.mark.parametrize("phase", ["shape_members", "polish_members", "fit_noise"])
 def test_ctrl_c_ends_every_worker_and_leaves_no_model(phase, jobs, ctrl_c, monkeypatch):
     model, first, outcomes = BNNRegressor(**TINY, n_jobs=jobs), threading.Lock(), []
     original, ticks = getattr(ensembles, phase), threading.Event()

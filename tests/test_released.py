@@ -4,13 +4,14 @@ import json
 import pickle
 import subprocess
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
-from engine_checks import some_data
+from engine_checks import SINGLE, in_double_precision, some_data
 from numpy.testing import assert_allclose
 
 from add_nbs.training.schedules import Schedule, TrainingSet
@@ -52,8 +53,10 @@ def test_a_path_that_never_existed_is_not_found():
 def test_a_pickled_estimator_predicts_as_it_did(name, tmp_path):
     model, X = unpickled()["models"][name], pd.DataFrame(EXPECTED["rows"])
     for each in (model, import_module("add_nbs").load(model.save(tmp_path / "model.safetensors"))):
-        found = each.predict_proba(X) if name == "classifier" else each.predict(X, return_std=True)
-        assert_allclose(found, EXPECTED["models"][name], rtol=1e-9)
+        predict = each.predict_proba if name == "classifier" else partial(each.predict, return_std=True)
+        assert_allclose(predict(X), EXPECTED["models"][name], atol=SINGLE)
+        with in_double_precision():
+            assert_allclose(predict(X), EXPECTED["models"][name], rtol=1e-9)
         assert "80 rows" in each.summary()
 
 

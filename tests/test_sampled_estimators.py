@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from engine_checks import SINGLE, in_double_precision
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
@@ -88,7 +89,7 @@ def test_every_prior_fits_and_survives_a_file(prior, tmp_path):
     for other in (pickle.loads(pickle.dumps(model)), load(model.save(tmp_path / "model"))):
         assert_array_equal(other.predict_interval(X), model.predict_interval(X))
         assert other.describe() == json.loads(json.dumps(model.describe()))
-    assert_allclose(model.to_torch()(torch.tensor(X)), model.predict(X), atol=1e-12)
+    assert_allclose(model.to_torch()(torch.tensor(X)), model.predict(X), atol=SINGLE)
 
 
 def test_jobs_and_other_rows_change_nothing():
@@ -166,8 +167,13 @@ def test_heavy_weights_wild_values_and_a_handful_of_rows_are_doubted():
     with pytest.warns(DataWarning, match="3 times on average"):
         short().fit(X, Y, sample_weight=3)
     frame, here = pd.DataFrame(X, columns=["a", "b", "c"]), np.arange(100) == 40
-    with pytest.warns(DataWarning, match="the target is 50 in row 40, 'b' is -999 in row 40"):
-        short().fit(frame.assign(b=frame["b"].mask(here, -999)), np.where(here, 50, Y), np.arange(100) > 5)
+    with pytest.warns(DataWarning) as said:
+        short().fit(
+            frame.assign(b=frame["b"].mask(np.roll(here, 1), -999)), np.where(here, 50, Y), np.arange(100) > 5
+        )
+    assert "the target is 50 in row 40" in str(said[0].message) and "'b' is -999 in row 41" in str(
+        said[1].message
+    )
     with warnings.catch_warnings(action="error"):
         assert (
             short().fit(X, np.where(here, 50, Y), ~here).doubts_
@@ -212,7 +218,7 @@ def test_sharpened_probabilities_survive_a_file(tmp_path):
     model = short(BNNClassifier).fit(X, Y > 0)
     assert 2 / 3 <= model.predictor_.spread < 1
     assert_array_equal(load(model.save(tmp_path / "model")).predict_proba(X), model.predict_proba(X))
-    assert_allclose(model.to_torch()(torch.tensor(X)), model.predict_proba(X), atol=1e-12)
+    assert_allclose(model.to_torch()(torch.tensor(X)), model.predict_proba(X), atol=SINGLE)
 
 
 def test_ratings_do_not_collapse_the_noise():
@@ -245,12 +251,19 @@ def test_the_report_speaks_of_draws(kind, tmp_path):
     assert "128 draws" in page and "R-hat" in page and "ELBO" not in page
 
 
-@pytest.mark.parametrize("name", ["regressor", "classifier", "variational"])
-def test_files_of_format_2_always_open(name):
+SAMPLES = {2: "regressor classifier variational", 3: "counts classifier several"}
+
+
+@pytest.mark.parametrize(
+    "version, name", [(v, name) for v, names in SAMPLES.items() for name in names.split()]
+)
+def test_files_of_formats_2_and_3_always_open(version, name):
     """These files and their expected numbers were written once, and must never be made again."""
-    folder = Path(__file__).parent / "format-2"
+    folder = Path(__file__).parent / f"format-{version}"
     model, expected = load(folder / f"{name}.safetensors"), json.loads((folder / f"{name}.json").read_text())
     rows = pd.DataFrame(expected["rows"])
-    found = model.predict_proba(rows) if name == "classifier" else model.predict_interval(rows)
-    assert_allclose(found, expected["predicted"], rtol=1e-7)
+    predict = model.predict_proba if name == "classifier" else model.predict_interval
+    assert_allclose(predict(rows), expected["predicted"], atol=SINGLE, rtol=SINGLE)
+    with in_double_precision():
+        assert_allclose(predict(rows), expected["predicted"], rtol=1e-7)
     assert expected["described"].items() <= model.describe().items()

@@ -39,7 +39,7 @@ from .ensembles import Choices, fit_ensemble
 from .features import RAMPS
 from .members import ESTIMATOR_PRIORS, Design, default_schedule, line_up
 from .model_files import build_hyperprior, describe_hyperprior, read_model, write_model
-from .pilot import try_likelihoods
+from .pilot import choose_design, thorough_design, try_likelihoods
 from .predictor import Predictor
 from .relevance import layer_shapes, relevance
 from add_nbs.estimator.sampled_fit import (
@@ -327,6 +327,9 @@ class _Fitting(_Designed):
         choices = Choices(
             likelihood, ramps, True, self.steps == "auto", self.hyperprior == "auto", draws, hear
         )
+        if design.n_classes and len(y) <= MOST_ROWS and choices.own_steps:
+            design = choose_design(thorough_design(design), *table, how[1], choices.own_hyperprior, hear)
+            choices = Choices()
         predictor, fitted = fit_ensemble(design, x, y, weights, members, *how, choices=choices)
         self.members_: list[dict[str, Any]] = [
             {
@@ -338,7 +341,8 @@ class _Fitting(_Designed):
             for m in fitted
         ]
         n_plain = predictor.features.n_plain if predictor.features else len(predictor.x_mean)
-        starts = (each.network(fitted[0].net.n_in, seed=0) for each in line_up(design, members, n_plain))
+        designs = line_up(design, members, n_plain) if choices.differ else [design] * members
+        starts = (each.network(fitted[0].net.n_in, seed=0) for each in designs)
         self.n_parameters_before_ = sum(net.n_parameters() for net in starts)
         return predictor
 

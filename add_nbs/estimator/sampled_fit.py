@@ -20,7 +20,7 @@ from .distribution import MIXTURES
 from .sampled_predictor import SampledPredictor
 from .sampled_size import units_needed
 from .scaling import settle_noise, standardise
-from .targets.choice import Score, choose_likelihood, mean_and_error
+from .targets.choice import Score, choose_likelihood, mean_and_error, trial_order
 from ..fingerprints import derive_seed
 from ..priors.hyperpriors import HyperPrior
 from ..sampling.chains import Draws, Plan, sample
@@ -112,9 +112,7 @@ class _Trials:
         seed: int,
     ) -> None:
         self.request, self.table, self.run, self.seed = request, table, run, seed
-        self.held, self.kept = np.split(
-            np.random.default_rng(seed).permutation(len(table[1])), [len(table[1]) // 4]
-        )
+        self.held, self.kept = np.split(trial_order(table[1], seed), [len(table[1]) // 4])
         self.scores: dict[tuple[str, str], Score] = {}
 
     def score(self, likelihood: str, noise: str) -> Score:

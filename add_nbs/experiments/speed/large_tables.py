@@ -15,6 +15,7 @@ import subprocess
 import sys
 import threading
 import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -58,9 +59,8 @@ def _cost(call: Callable[[], Any]) -> tuple[Any, dict[str, float]]:
 
 
 def _load_kernel() -> None:
-    BNNRegressor(depth=1, width=2, members=1, steps=2, noise="constant", prune=False).fit(
-        *friedman(9, 5, 0)[:2]
-    )
+    x, y, _ = friedman(9, 5, 0)
+    BNNRegressor(depth=1, width=2, members=1, steps=2, noise="constant", prune=False).fit(x, y).predict(x)
 
 
 def time_fit(rows: int, columns: int, settings: dict[str, Any], path: str) -> dict[str, Any]:
@@ -78,7 +78,10 @@ def time_predict(rows: int, columns: int, path: str) -> dict[str, Any]:
     """The cost of the mean and the standard deviation of new rows, their error, and the noise in them."""
     model: Any = load(path)
     x, y, truth = friedman(rows, columns, seed=1)
+    model.predict(x[:1])  # loads the kernel
     (mean, _), cost = _cost(lambda: model.predict(x, return_std=True))
+    alone = timeit.repeat(lambda: model.predict(x[:1], return_std=True), number=1, repeat=200)
+    cost["one_row_ms"] = round(1000 * float(np.median(alone)), 3)
     return {"predict": cost, "rmse": round(rmse(y, mean), 5), "noise": round(rmse(y, truth), 5)}
 
 # %% ../../../nbs/engines/13_large_tables.ipynb #0cf189aa
@@ -164,8 +167,8 @@ def tables(record: dict[str, Any]) -> str:
         return [f"{of['wall_seconds']:,.2f}", f"{of['cpu_seconds']:,.2f}", of["peak_mb"]]
 
     def line(c: dict[str, Any]) -> list[Any]:
-        excess = f"{c['rmse'] / c['noise']:.3f}"
-        return [c["rows"], c["columns"], c["members"], *cost(c["fit"]), *cost(c["predict"]), excess]
+        excess, alone = f"{c['rmse'] / c['noise']:.3f}", f"{c['predict'].get('one_row_ms', np.nan):.2f}"
+        return [c["rows"], c["columns"], c["members"], *cost(c["fit"]), *cost(c["predict"]), alone, excess]
 
     cases = [*map(line, record["cases"])]
     stops = [
@@ -178,7 +181,7 @@ def tables(record: dict[str, Any]) -> str:
     )
     busiest = max(entry["load"] for entry in record["cases"] + record["stops"])
     parts = [f"{record['hardware']}, {record['cores']} cores, load average at most {busiest}; {versions}."]
-    parts += [_markdown(f"rows;columns;members;{costs};RMSE / noise", cases)] * bool(cases)
+    parts += [_markdown(f"rows;columns;members;{costs};one row, ms;RMSE / noise", cases)] * bool(cases)
     parts += [_markdown("Ctrl-C during;rows;columns;jobs;signals;longest wait, s", stops)] * bool(stops)
     return "\n\n".join(parts)
 
