@@ -12,6 +12,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.feature_selection import SelectFromModel
 
 from add_nbs import BNNClassifier, BNNRegressor, load
+from add_nbs.commands import report
 from add_nbs.errors import UserError
 from add_nbs.estimator.encoding import DataWarning
 
@@ -141,3 +142,13 @@ def test_a_row_gets_the_same_answer_alone_in_threads_and_from_torch(inference):
     assert_array_equal(one, two)
     assert_allclose(np.ravel(model.predict(x[77:78], return_std=True)), one[:, 77], rtol=1e-13)
     assert_allclose(model.to_torch()(torch.tensor(x[-50:])), one[0, -50:], atol=1e-5 * Y.std(), rtol=1e-9)
+
+
+def test_the_report_finds_a_model_of_counts_calibrated(monkeypatch):
+    y, drawn = np.random.default_rng(1).poisson(np.exp(X[:, 0] / 2 - 1)), []
+    model = fast("sampled", likelihood="count").fit(X[SEEN], y[SEEN])
+    draw = report.draw_calibration
+    monkeypatch.setattr(report, "draw_calibration", lambda *a, **k: drawn.append(a) or draw(*a, **k))
+    scores = report.regression_checks(model, X[NEW], y[NEW])["scores"]
+    assert_allclose(drawn[0][1], drawn[0][0], atol=0.05)
+    assert float(scores["inside the 90% interval"][:-1]) >= 90

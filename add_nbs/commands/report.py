@@ -62,10 +62,15 @@ def _number(value: float) -> str:
 
 # %% ../../nbs/internals/commands/05_report.ipynb #62b2fe32
 def _structure(model: Any) -> dict[str, Any]:
-    shapes = max(model.members_, key=lambda member: member["elbo"])["shapes"]
+    shapes = max(model.members_, key=lambda member: (member.get("weight", 1), member["elbo"]))["shapes"]
     kept = [shapes[0][0], *(units for _, units in shapes)]
     size = model.predictor_.network if (sampled := model.inference_ == "sampled") else model
-    full = [len(model.predictor_.x_mean), *[size.width] * size.depth, kept[-1]]
+    features = model.predictor_.features
+    full = [
+        len(features.sources if features else model.predictor_.x_mean),
+        *[size.width] * size.depth,
+        kept[-1],
+    ]
     searches = [member["elbo_by_depth"] for member in model.members_ if len(member["elbo_by_depth"]) > 1]
     residual = sampled or model.prior in RESNET_PRIORS
     return {
@@ -83,12 +88,18 @@ def regression_checks(model: BNNRegressor, X: Any, y: np.ndarray) -> dict[str, A
         raise UserError("The targets of a regression must be finite numbers. Correct or drop the others.")
     dist, few = model.predict_dist(X), model.predict_dist(_safe_indexing(X, np.arange(len(y))[:MOST_POINTS]))
     levels = np.array([*np.arange(1, 10) / 10, 0.95])
-    covered = (abs(dist.cdf(y) - 0.5) <= levels[:, None] / 2).mean(1)
+    places = dist.cdf(y)
+    inside = abs(places - 0.5) <= 0.45
+    if model.likelihood_ == "count":
+        places = places - np.random.default_rng(0).random(len(y)) * np.exp(dist.log_prob(y))
+        lower, upper = dist.interval(0.9)
+        inside = (lower <= y) & (y <= upper)
+    covered = (abs(places - 0.5) <= levels[:, None] / 2).mean(1)
     return {
         "scores": {
             "root mean squared error": _number(np.sqrt(np.mean((y - dist.mean) ** 2))),
             "standard deviation of the target": _number(y.std()),
-            "inside the 90% interval": f"{covered[levels == 0.9][0]:.1%}",
+            "inside the 90% interval": f"{inside.mean():.1%}",
         },
         "predictions": _image(draw_predictions(y[: len(few)], few.mean, *few.interval(0.9))),
         "points": len(few),
@@ -288,18 +299,18 @@ a draw on the training rows. The others stay in the model, and carry its doubt a
 {% else %}
 <p>The model started with {{ model.n_parameters_before_|number }} parameters, and has {{ found.n_parameters|number }}
 {{- ", counting a network for the noise" if found.get("noise") == "input-dependent" }}.
-{% if found.members > 1 %}The pictures show the network with the best ELBO at the end of training.{% endif %}</p>
+{% if found.members > 1 %}The pictures show the network that counts most in the prediction.{% endif %}</p>
 <div class="grid">
-{% call figure("Before pruning", structure.before) %}Under each layer is its number of units. Text and dates may give
-several inputs each.
+{% call figure("Before pruning", structure.before) %}Under each layer is its number of units. A column may give
+several inputs, and a network may start with fewer layers than these.
 {{ "An arc marks a residual block, whose output is added to its input." if structure.residual }}{% endcall %}
 {% call figure("After pruning", structure.after) %}
 {{ "The inputs, layers and units that were kept." if model.prune else "Pruning was switched off." }}{% endcall %}
 {% if structure.elbos %}
 {% call figure("ELBO by depth", structure.elbos) %}The ELBO is the fit to the training rows, less a charge for complexity
-that is weighted as in training. Each network keeps its best depth, and is then pruned.{% endcall %}
+that is weighted as in training. A network that searches keeps its best depth, and is then pruned.{% endcall %}
 {% else %}<figure><{{ h3 }}>ELBO by depth</{{ h3 }}><p class="small">There was no search for the depth. That needs pruning,
-a depth above 1, and a prior other than the horseshoe.</p></figure>{% endif %}
+a depth above 1, a prior other than the horseshoe, and a regression or a small table.</p></figure>{% endif %}
 </div>
 {% endif %}
 {% if several %}</section>{% endif %}
