@@ -23,9 +23,11 @@ MAY_IMPORT = {
     "training": {"priors", "networks"},
     "baselines": METHOD | {"data"},
     "sampling": METHOD,
+    "converted": METHOD,
+    "nn": {"converted"},
     "estimator": METHOD | {"sampling", "tables"},
     "commands": {"data", "estimator", "tables"},
-    "experiments": METHOD | {"data", "baselines", "sampling", "estimator", "tables"},
+    "experiments": METHOD | {"data", "baselines", "sampling", "estimator", "tables", "nn"},
     "cli": {"commands", "estimator", "experiments"},
 }
 

@@ -71,14 +71,16 @@ class HorseshoeScales(nn.Module):
 
     start: Tensor
 
-    def __init__(self, n_in: int, kind: str, base_variance: float) -> None:
+    def __init__(
+        self, n_in: int, kind: str, base_variance: float, dtype: torch.dtype = torch.float32
+    ) -> None:
         super().__init__()
         self.kind, self.rule = kind, UnitPrior(B_LAYER)
         self.tau = LogScale(n_in, math.log(base_variance) / 2 - math.log(B_LAYER))
         self.ups = LogScale(1, math.log(B_LAYER))
         if kind == "regularized-horseshoe":
             self.cap = LogScale(1, math.log(2) / 2)
-        self.register_buffer("start", self.scale([0.0] * 3)[:1].detach().clone())
+        self.register_buffer("start", self.to(dtype).scale([0.0] * 3)[:1].detach().to(dtype, copy=True))
 
     def moments(self) -> dict[str, tuple[Tensor, Tensor]]:
         """The mean and the variance of the logarithm of each kind of scale."""

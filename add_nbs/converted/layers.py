@@ -59,7 +59,7 @@ class BayesLayer(Layer):
         self.scales: EMScales | HorseshoeScales = (
             EMScales(n_in, prior, as_hyperprior(hyperprior), s0)
             if prior in PRIORS
-            else HorseshoeScales(n_in, prior, s0)
+            else HorseshoeScales(n_in, prior, s0, self.weight.dtype)
         )
         self.scales.to(self.weight.device, self.weight.dtype).train(self.training)
         self.branch = Branch([self])
@@ -88,7 +88,7 @@ class BayesLayer(Layer):
         mean, sd = self.weight, (self.logvar / 2).exp()
         if isinstance(self.scales, EMScales):
             return mean, sd
-        factor = (self.scales.scale(scale_noise) / self.scales.start).to(mean).view(self.groups, 1, -1, 1)
+        factor = (self.scales.scale(scale_noise).to(mean) / self.scales.start).view(self.groups, 1, -1, 1)
         return (self.by_input(mean) * factor).view_as(mean), (self.by_input(sd) * factor).view_as(mean)
 
     def forward(self, input: Tensor, normal: Normal = torch.randn_like) -> Tensor:

@@ -25,14 +25,14 @@ def silence_rows(layer: BayesLinear, rows: Tensor, mean_input: Tensor | None = N
 
 @torch.no_grad()
 def silence_block(block: BayesLinear, mean_output: Tensor | None = None) -> None:
-    """Zero all of a block's weights, in place. It then adds `mean_output`, or by default relu(bias)."""
+    """Zero all of a block's weights, in place. It then adds the activation of `mean_output`, or by default of its bias."""
     silence_rows(block, torch.ones_like(block.reads, dtype=torch.bool))
     if mean_output is not None:
         block.bias[0] = mean_output
 
 # %% ../../nbs/depth/07_removal.ipynb #a8dccf26
-def _pass_on_constant(block: BayesLinear, later: list[BayesLinear], width: int) -> None:
-    constant = block.bias.new_zeros(1, width).index_add(-1, block.writes, block.bias.relu())
+def _pass_on_constant(block: BayesLinear, output: Tensor, later: list[BayesLinear], width: int) -> None:
+    constant = block.bias.new_zeros(1, width).index_add(-1, block.writes, output)
     for layer in later:
         layer.offset = layer.offset + constant[:, layer.reads]
 
@@ -52,7 +52,7 @@ def remove_dead(net: BayesResNet) -> BayesResNet:
             read[layer.reads] = True
             later.insert(0, layer)
         else:
-            _pass_on_constant(layer, later, width)
+            _pass_on_constant(layer, net.activate(layer.bias), later, width)
     number = read.cumsum(0) - 1
     net.blocks = nn.ModuleList(later[:-1])
     for layer in later:

@@ -20,6 +20,7 @@ from ..errors import UserError, require_choice
 from ..networks.base import BayesianNetwork
 from .cuda_graphs import GraphEngine, gpu_engine
 from .schedules import Check, Chunk, TrainingSet, go_on
+from .separate_engine import SeparateEngine, stackable
 from .torch_engine import TorchEngine
 
 # %% ../../nbs/engines/02_engines.ipynb #919df7c2
@@ -92,6 +93,8 @@ _CANDIDATES: dict[str, list[type[Engine]]] = {
 def engine_for(engine: str, nets: Sequence[BayesianNetwork], device: torch.device) -> type[Engine]:
     """The fastest engine of that name that can train these networks on `device`."""
     require_choice("engine", engine, _CANDIDATES)
+    if engine != "fused" and not all(map(stackable, nets)):
+        return SeparateEngine
     for candidate in _CANDIDATES[engine]:
         if all(candidate.supports(net, device) for net in nets):
             return candidate
@@ -122,6 +125,8 @@ def make_engine(
 ) -> Engine:
     """The engine that `engine_for` chooses, ready to run."""
     kind = engine_for(engine, nets, device)
+    if kind is SeparateEngine or data[0].x.ndim > 2:
+        return SeparateEngine(nets, data, seeds, device)
     if kind is FusedEngine:
         return FusedEngine(nets, data, seeds, batch_size)
     if kind is GraphEngine:

@@ -63,7 +63,10 @@ class Judge:
 def without_each_block(net: BayesResNet, judge: Judge) -> list[BayesResNet]:
     """Copies of `net`, each with another block silenced."""
     means: list[Tensor] = []
-    hooks = [b.register_forward_hook(lambda _, __, z: means.append(z.relu().mean(0))) for b in net.blocks]
+    floor = 0.0 if net.activation == "relu" else -torch.inf  # relu alone passes on its own mean unchanged
+    hooks = [
+        b.register_forward_hook(lambda _, __, z: means.append(z.clamp_min(floor).mean(0))) for b in net.blocks
+    ]
     judge.log_likelihoods(net)
     for hook in hooks:
         hook.remove()

@@ -17,7 +17,7 @@ from ..errors import UserError, require_count, require_positive
 
 # %% ../../nbs/depth/04_schedules.ipynb #b255c48b
 class TrainingSet:
-    """Inputs (rows, n_in), targets (rows,) and optional row weights, as finite float32 arrays."""
+    """Inputs (rows, n_in) or images (rows, ...), targets (rows,) and optional row weights, as finite float32 arrays."""
 
     def __init__(self, x: ArrayLike, y: ArrayLike, weights: ArrayLike | None = None) -> None:
         self.x, self.y = (np.ascontiguousarray(np.asarray(a), dtype=np.float32) for a in (x, y))
@@ -25,7 +25,7 @@ class TrainingSet:
             self.y = self.y[:, 0]
         given = np.ones(len(self.y)) if weights is None else np.asarray(weights)
         self.weights = np.ascontiguousarray(given, dtype=np.float32)
-        if self.x.ndim != 2 or not len(self.x) or not self.y.shape == self.weights.shape == self.x.shape[:1]:
+        if self.x.ndim < 2 or not len(self.x) or not self.y.shape == self.weights.shape == self.x.shape[:1]:
             shapes = f"x {self.x.shape}, y {self.y.shape}, weights {self.weights.shape}"
             raise UserError(
                 f"x must be (rows, inputs), with one target and one weight per row; got {shapes}."

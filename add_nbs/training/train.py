@@ -6,7 +6,7 @@
 __all__ = ['choose_device', 'train', 'KERNELS', 'FusedEngine', 'choose_engine']
 
 # %% ../../nbs/depth/05_train.ipynb #67f4cac7
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -45,7 +45,7 @@ def _check_fits(nets: Sequence[BayesianNetwork], data: Sequence[TrainingSet], se
         raise UserError("Networks that train together need the same number of rows: train these apart.")
     for net, rows, seed in zip(nets, data, seeds, strict=True):
         require_count("seed", seed, least=0)
-        if rows.x.shape[1] != net.n_in:
+        if rows.x.ndim == 2 and rows.x.shape[1] != getattr(net, "n_in", rows.x.shape[1]):
             raise UserError(f"The network takes {net.n_in} inputs, but the data has {rows.x.shape[1]}.")
         if isinstance(net.likelihood, Categorical):  # it refuses a label that is not a class
             labels = torch.tensor(np.unique(rows.y))
@@ -77,6 +77,10 @@ def train(
     it is called with the number of steps done, after each `every` steps, with the networks up to date.
     """
     nets = [nets] if isinstance(nets, BayesianNetwork) else nets
+    if not all(isinstance(net, BayesianNetwork) for net in (nets if isinstance(nets, Iterable) else [nets])):
+        raise UserError(
+            "train needs a likelihood: wrap a converted module as nn.Supervised(module, likelihood)."
+        )
     data = [data] * len(nets) if isinstance(data, TrainingSet) else data
     seeds = list(seeds) if isinstance(seeds, Sequence) else [seeds + i for i in range(len(nets))]
     _check_fits(nets, data, seeds)

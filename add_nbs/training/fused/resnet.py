@@ -265,7 +265,7 @@ class FusedResNet(FusedFit):
 
     @classmethod
     def supports(cls, net: Any) -> bool:
-        if type(net) is not BayesResNet or not super().supports(net):
+        if type(net) is not BayesResNet or net.activation != "relu" or not super().supports(net):
             return False
         known = InverseGamma, HalfCauchy, LogUniform
         return all(type(layer) is BayesLinear and type(layer.hyperprior) in known for layer in net.layers())
