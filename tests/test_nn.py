@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -281,3 +282,9 @@ def test_an_activation_reaches_every_path(activation):
 def test_unlike_activations_do_not_stack():
     with pytest.raises(UserError, match="train these apart"):
         stack([BayesResNet(2), BayesResNet(2, activation="tanh")])
+
+
+def test_the_manuals_example_finds_its_one_input():
+    page = (Path(__file__).parents[1] / "docs" / "your-own-model.md").read_text(encoding="utf-8")
+    exec(page.split("```")[1].removeprefix("python"), names := {})
+    assert nn.summary(names["net"]).off["0"] == list(range(1, 10))

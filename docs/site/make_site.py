@@ -31,6 +31,7 @@ SECTIONS = {
     "Depth": ["nbs/depth/*"],
     "The horseshoe": ["nbs/horseshoe/*"],
     "Sampling": ["nbs/sampling/*"],
+    "Any torch module": ["nbs/converted/*"],
     "Experiments": ["nbs/results/depth/*", "nbs/results/horseshoe/*", "nbs/results/*/*"],
     "Inside a fit": ["nbs/estimator/*"],
     "Engines": ["nbs/engines/*"],
