@@ -35,7 +35,8 @@ def scales(net: nn.Module) -> dict[str, Tensor]:
 def inputs_off(layer: BayesLayer) -> Tensor:
     """A mask of the inputs that the layer has stopped reading."""
     squares = precise(layer.moments([0.0] * 3)[0]) ** 2 * layer.weight[0].numel()
-    return layer.by_input(squares).mean((1, 3)).flatten() < OFF
+    sizes = layer.by_input(squares).mean((1, 3)).flatten()
+    return (sizes < OFF * sizes.max().clamp_max(1)) | (sizes.max() < OFF)
 
 
 def branches_off(net: nn.Module) -> dict[str, bool]:
