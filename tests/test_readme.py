@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from add_nbs.experiments.accuracy import real_tables
 from add_nbs.experiments.accuracy.leaderboard import means
 from add_nbs.experiments.catalogue import find_experiment
 from add_nbs.experiments.reproduce import stored
@@ -60,6 +61,20 @@ def leaderboard():
     yield from ["90%", f"{coverage['bnn'].min():.0%} {coverage['bnn'].max():.0%}"]
 
 
+def real():
+    results = stored("real-tables")
+    ratio, seconds = (
+        real_tables.ratios(results)["default"],
+        real_tables.by_table(results, "fit_seconds").median(),
+    )
+    yield from [f"{(ratio < 1).sum()} {len(ratio)}", f"{seconds['default'] / seconds['catboost']:.1f}"]
+    tasks = (
+        real_tables.standings(real_tables.groups(results)[task]) for task in ("regression", "classification")
+    )
+    yield " ".join(f"{task.loc['default', 'ratio']:.2f}" for task in tasks)
+    yield f"{ratio.median():.2f} {ratio.max():.2f}"
+
+
 def small_data():
     rows = stored("small-data").rows
     covered, ll = (rows.pivot_table(column, "problem", "method") for column in ("coverage90", "ll"))
@@ -78,7 +93,7 @@ def a_million_rows():
     cases = json.loads((TOP / large_tables.RESULTS).read_text())["cases"]
     ((fit, predict),) = ((c["fit"], c["predict"]) for c in cases if (c["rows"], c["columns"]) == (10**6, 10))
     yield from ["10", f"{fit['wall_seconds'] / 60:.1f} {fit['peak_mb'] / 1000:.1f}"]
-    yield f"{predict['wall_seconds'] / 60:.1f}"
+    yield f"{predict['wall_seconds']:.1f}"
 
 
 # A finding is known by the page that it links to.
@@ -86,6 +101,7 @@ FINDINGS = {
     "figures/hs-pruning.md": widths,
     "figures/add-depth.md": depths,
     "figures/small-data.md": small_data,
+    "figures/real-tables.md": real,
     "figures/leaderboard.md": leaderboard,
     "docs/speed.md": speeds,
     "docs/large-tables.md": a_million_rows,

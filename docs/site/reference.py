@@ -125,6 +125,7 @@ def public_page(groups: list[str]) -> Iterator[str]:
     yield (
         "The modules behind them are listed by package: " + ", ".join(f"[{g}]({g}.md)" for g in groups) + "."
     )
+    yield "The names in `add_nbs.nn`, for a torch module of your own, are described under [converted](converted.md)."
     homes = add_nbs._HOMES | RETURNED
     for name in sorted(homes, key=lambda name: not homes[name].startswith("estimator")):
         module, found, notebook = read(homes[name])
@@ -145,7 +146,7 @@ def package_page(group: str, names: list[str]) -> Iterator[str]:
             n.value for n in module.body if isinstance(n, ast.Assign) and "__all__" in ast.unparse(n)
         )
         if others := [other for other in ast.literal_eval(listed) if other not in found]:
-            yield "Constants and types: " + ", ".join(f"`{other}`" for other in others) + "."
+            yield ("Constants and types: " if found else "Names: ") + ", ".join(f"`{other}`" for other in others) + "."
         for node in found.values():
             yield f"### {escaped(node.name)} {{#{name}.{node.name}}}"
             yield from describe(node, module)
