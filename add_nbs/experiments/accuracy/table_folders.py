@@ -100,7 +100,7 @@ def _index(folder: Path) -> list[dict[str, str]]:
     if not path.is_file():
         raise DataError(f"There is no file {path}. {form}")
     try:
-        cells = pd.concat(list(Cells(path, Options(header_row=1), ["name", "task"])))
+        cells = pd.concat(list(Cells(path, Options(), ["name", "task"])))
         find_columns(["name", "task"], list(cells.columns))
     except UserError as error:
         raise DataError(f"Cannot read {path}: {error}. {form}") from error
@@ -113,6 +113,7 @@ def _index(folder: Path) -> list[dict[str, str]]:
             raise DataError(
                 f"{path}, row {row}: " + (f"{name!r} is listed twice." if name else "the name is empty.")
             )
+        entry["task"] = entry["task"].lower()
         if entry["task"] not in TASKS:
             raise DataError(
                 f"{path}, row {row}: the task must be {' or '.join(TASKS)}, got {entry['task']!r}"
