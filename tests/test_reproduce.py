@@ -3,6 +3,7 @@
 import configparser
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -168,3 +170,35 @@ def test_a_log_gets_plain_lines_of_progress(tmp_path, capsys):
 def test_every_option_has_help():
     (commands,) = (action.choices for action in parser()._actions if isinstance(action.choices, dict))
     assert all(action.help for command in commands.values() for action in command._actions)
+
+
+def test_year_runs_on_a_file_of_ones_own(tmp_path, capsys):
+    ids = ["hs-uci-regularized", "hs-shrinkage", "hs-vmg", "hs-pruning"]
+    sizes = {"hs.datasets": "diabetes, year", "hs.wide_width": "8", "hs.draws": "5"}
+    sizes |= dict.fromkeys(["hs.steps", "vmg.steps", "depth.retraining_steps"], "30")
+    command = [
+        "reproduce",
+        *ids,
+        "--settings",
+        tiny_settings(tmp_path, **sizes),
+        "--device",
+        "cpu",
+        "--jobs",
+        "1",
+    ]
+    command += ["--data-dir", str(tmp_path), "--out", str(tmp_path / "out")]
+    assert main(command) != 0 and "Year Prediction MSD" in capsys.readouterr().err
+    x = np.random.default_rng(0).normal(size=(80, 90))
+    years, file = (2000 + 5 * x[:, :1]).round(), tmp_path / "YearPredictionMSD.txt"
+    np.savetxt(file, np.c_[x, years], delimiter=",")
+    assert main(command) != 0 and "a year, and then 90 numbers" in capsys.readouterr().err
+    np.savetxt(file, np.c_[years, x], delimiter=",")
+    assert main(command) == 0
+    assert re.search(
+        r"shrinks more consistently.* on \d of 1\b", (tmp_path / "out/hs-shrinkage.md").read_text("utf-8")
+    )
+    for id in ids:
+        rows = pd.read_csv(tmp_path / "out" / "results" / f"{id}.csv").query("dataset == 'year'")
+        assert set(rows.split) == {0} and rows.rmse.between(1, 50).all()
+        assert id != ids[0] or set(rows.width) == {100}
+        assert "year" in (page := (tmp_path / "out" / f"{id}.md").read_text("utf-8")) and " nan" not in page

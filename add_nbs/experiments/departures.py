@@ -319,7 +319,7 @@ _HS_ADDITIONS = [
 _HS_LEFT_OUT = [
     Departure(
         "The benchmark has a tenth table, Year.",
-        "We run the other nine.",
+        "Our results have the other nine. Year runs if you supply its file.",
         "We have no copy of it.",
         "results/horseshoe/11_horseshoe_fits",
     ),

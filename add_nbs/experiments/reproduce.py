@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from ..data.uci import DATASETS, MissingData, load_table
+from ..data.uci import DATASETS, YEAR, MissingData, load_table
 from ..errors import UserError
 from .accuracy.table_folders import MissingTables
 from .catalogue import CATALOGUE, find_experiment
@@ -72,7 +72,7 @@ class Run:
         names = dict.fromkeys(fit.labels.get("dataset") for fit in fits)
         try:
             for name in names:
-                if name in (*DATASETS, STAND_IN) and name not in self.tables:
+                if name in (*DATASETS, YEAR, STAND_IN) and name not in self.tables:
                     self.tables[str(name)] = load_table(str(name), self.data_dir)
         except MissingData as error:
             if self.profile.name != "quick":

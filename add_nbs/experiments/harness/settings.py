@@ -14,7 +14,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from ...data.uci import DATASETS
+from ...data.uci import DATASETS, YEAR
 from ...errors import UserError
 
 # %% ../../../nbs/internals/runner/01_settings.ipynb #136f4e9c
@@ -84,7 +84,7 @@ class Profile:
 
     def datasets(self, key: str) -> list[str]:
         """A list of data sets, or the stand-in alone."""
-        self.used[key] = names = [STAND_IN] if self.stand_in else self.names(key, [*DATASETS, STAND_IN])
+        self.used[key] = names = [STAND_IN] if self.stand_in else self.names(key, [*DATASETS, YEAR, STAND_IN])
         return names
 
 # %% ../../../nbs/internals/runner/01_settings.ipynb #8b0c1980

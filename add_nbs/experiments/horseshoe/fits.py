@@ -14,7 +14,7 @@ import torch
 
 from ...baselines.vmg import fit_vmg
 from ...data.splits import Split, standard_splits
-from ...data.uci import DATASETS
+from ...data.uci import DATASETS, YEAR
 from ..harness.experiment import Fit, Job, Outcome
 from ..harness.scoring import score_networks
 from ..harness.settings import Profile
@@ -59,7 +59,7 @@ def train_horseshoes(job: Job) -> list[Outcome]:
     train(nets, data, horseshoe_schedule(first["steps"]), seeds, device=job.device)
     outcomes = []
     for fit, net, rows, split in zip(job.fits, nets, data, splits, strict=True):
-        small = prune(net, rows)
+        small = net.pruned(1e-5) if fit["dataset"] == YEAR else prune(net, rows)
         before, after = (score_networks([n], split, fit["draws"], fit.seed("test")) for n in (net, small))
         row = before | {"rmse_pruned": after["rmse"], "ll_pruned": after["ll"], "units": small.widths()[0]}
         floor = split.y_std**2 * 12 / (12 + n_rows)  # the least noise variance that the prior allows
@@ -72,6 +72,7 @@ def _on_splits(
     profile: Profile, task: Any, labels: dict[str, Any], splits: int, **settings: int
 ) -> list[Fit]:
     settings |= {"seed": profile.count("seed", least=0), "draws": profile.count("hs.draws")}
+    splits = 1 if labels["dataset"] == YEAR else splits
     return [Fit(task, labels | {"split": split}, settings) for split in range(splits)]
 
 
@@ -88,7 +89,7 @@ def horseshoe_fits(
     if wide:
         width, splits = profile.count("hs.wide_width"), profile.count("hs.wide_splits")
     else:
-        custom = DATASETS.get(dataset, DATASETS["yacht"])
+        custom = DATASETS.get(dataset, DATASETS["protein" if dataset == YEAR else "yacht"])
         width, splits = custom.width, min(custom.splits, profile.count("hs.narrow_splits"))
     labels: dict[str, Any] = dict(dataset=dataset, method=prior, family=family)
     labels |= dict(unit_ball=unit_ball and family != "factorised", width=width, trained_on=trained_on)

@@ -81,6 +81,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
 def claims(results: Results) -> list[Verdict]:
     """The three claims, and the control."""
     logs = {d: {model: shrinkage(results, d, model) for model in MODELS} for d in results.levels("dataset")}
+    logs = {d: log for d, log in logs.items() if len(log["factorised"]) > 1}  # one split has no spread
     gains = Comparison(results, {m: MODELS[m] for m in ("structured", "factorised")}).gains("ll")
 
     def verdict(claim: str, rule: str, source: str | None, checks: dict[str, Any]) -> Verdict:
