@@ -235,6 +235,12 @@ def test_a_removal_that_would_change_the_outputs_is_refused(caplog):
         assert_close(quiet(net, x), plain(x))
 
 
+def test_a_norm_on_another_axis_keeps_its_units(caplog):
+    net = nn.bayesify(tn.Sequential(tn.Linear(4, 8), tn.BatchNorm1d(5), tn.Linear(8, 1)))
+    net[2].weight.data[:, :3] = 0
+    assert nn.remove_dead(net, torch.randn(50, 5, 4))[2].in_features == 8 and "another axis" in caplog.text
+
+
 class Own(BayesianNetwork):
     def __init__(self):
         super().__init__()

@@ -50,6 +50,15 @@ def test_a_wild_target_is_named_and_left_out(inference):
     assert model.score(X[NEW], Y[NEW]) > 0.97 and model.n_rows_ == 499
 
 
+@both
+def test_a_code_among_counts_is_named_and_left_out(inference):
+    rate = np.exp(0.5 + 0.6 * X[:, 0])
+    y = np.where(np.arange(len(X)) == 7, 999, np.random.default_rng(0).poisson(rate))
+    with pytest.warns(DataWarning, match="target is 999 in row 7.*left out"):
+        model = fast(inference).fit(X[SEEN], y[SEEN])
+    assert model.likelihood_ == "count" and model.score(X[NEW], rate[NEW]) > 0.8
+
+
 def test_rare_large_targets_that_an_input_explains_are_kept():
     rare = np.arange(1000) % 125 == 0
     x, y = np.c_[X[:1000], rare], Y[:1000] + 1000 * rare

@@ -82,6 +82,7 @@ def test_findings_cover_every_target(model):
     assert model.relevance_.round().tolist() == [1, 1, 0] and model.relevance_.max() == 1
     for name in ("inference_", "depth_", "widths_", "rhat_", "ess_", "members_"):
         assert getattr(model, name) == [getattr(part, name) for part in model.estimators_]
+    assert model.no_signal_ == ""
     found = json.loads(json.dumps(model.describe()))
     assert found["targets"] == ["cost", "wear"] and found["by_target"]["wear"]["relevance"]["b"] == 1
     assert re.findall("Regression of (\\w+)", model.summary()) == ["cost", "wear"]

@@ -47,7 +47,7 @@ def _convertible(net: nn.Module, skipped: set[nn.Module]) -> list[nn.Module]:
 
 # %% ../../nbs/converted/03_conversion.ipynb #5dc7d98d
 def _named(net: nn.Module, patterns: str | Sequence[str], argument: str) -> dict[str, nn.Module]:
-    modules, found = dict(net.named_modules()), {}
+    modules, found = dict(net.named_modules()), dict[str, nn.Module]()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not isinstance(pattern, str):
             raise UserError(f"{argument} takes names from named_modules(), got a {type(pattern).__name__}.")

@@ -85,14 +85,14 @@ def evaluating(net: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-def draws(net: nn.Module, *inputs: Any, k: int = 100, seed: int = 0) -> Tensor:
-    """The outputs of `k` functions from the posterior, along a new first axis. A seed gives the same ones at any inputs."""
+def draws(net: nn.Module, x: Any, k: int = 100, seed: int = 0) -> Tensor:
+    """The outputs of `k` functions from the posterior, along a new first axis. A seed gives the same ones at any `x`."""
     require_count("k", k)
     outputs = []
     with evaluating(net):
         for own in np.random.SeedSequence(seed).generate_state(k):
             with one_draw(net, own):
-                outputs.append(net(*inputs))
+                outputs.append(net(x))
     return torch.stack(outputs)
 
 # %% ../../nbs/converted/04_loops.ipynb #1d2b0a77

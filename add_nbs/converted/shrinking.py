@@ -160,13 +160,16 @@ def _without_units(net: _Module, name: str, i: int, j: int, x: Tensor) -> _Modul
     on[0] |= not on.any()  # a layer of no units cannot run
     if (seen := _traffic(net, reader, x)) is None or _traffic(net, writer, x) is None:
         raise UserError("A layer that is not called exactly once cannot lose units.")
+    norms = [part for part in between if isinstance(part, _NORMS)]
+    if norms and isinstance(reader, BayesLinear) and seen[0].dim() > 2:
+        raise UserError("Its batch norm works on another axis than the units.")
     if reader.bias is not None:
         lost = reader.by_input(reader.moments([0.0] * 3)[0])[0].sum(-1)[:, ~on]  # (outputs, dead units)
         reader.bias += lost @ _mean_by_channel(seen[0], reader).flatten()[~on]
     _cut(writer, ["weight", "logvar", "bias"], on)
     _cut(reader, ["weight", "logvar"], slice(None), on)
     reader.scales.keep(on)
-    for norm in (part for part in between if isinstance(part, _NORMS)):
+    for norm in norms:
         _cut(norm, ["weight", "bias", "running_mean", "running_var"], on)
         norm.num_features = int(on.sum())
     unit = "features" if isinstance(reader, BayesLinear) else "channels"

@@ -514,6 +514,7 @@ class _Findings(_Fitting):
             return (", ".join(words[:12]) or "none") + more
 
         target = f" of {found['target']}" if found["target"] else ""
+        scale = {"log-normal": ", on the logarithm", "count": " dispersion"}.get(found["likelihood"], "")
         known = "" if isinstance(self.noise, str) else f", given as {self.noise:g}"
         classes = some([*map(str, found.get("classes", []))])
         return "\n".join(
@@ -523,7 +524,7 @@ class _Findings(_Fitting):
                 *self._size_in_words(found),
                 f"Inputs by relevance: {some(used)}.",
                 f"Hardly or not used: {some(unused)}.",
-                f"Likelihood: {self.likelihood_}. Noise: {found['noise']}{known}."
+                f"Likelihood: {self.likelihood_}. Noise: {found['noise']}{known}{scale}."
                 if "noise" in found
                 else f"Classes: {classes}.",
                 *found["doubts"],

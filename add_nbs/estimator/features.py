@@ -18,11 +18,15 @@ def _last_tame(ordered: np.ndarray) -> float:
     most = max(1, len(ordered) // 100)
     top, low = ordered[-most - 1 :], ordered[most - 1]
     apart = np.diff(top) > 2 * (top[:-1] - low)
-    if not apart.any() or len(distinct := np.unique(ordered[:-most])) < 16:
+    if not apart.any():
         return ordered[-1]
-    lower, middle, upper = np.quantile(distinct, [0.25, 0.5, 0.75])
-    logs = np.arcsinh((top - middle) / (upper - lower))
-    apart &= np.diff(logs) > logs[:-1] * 2 / 3
+    distinct, counts = np.unique(ordered[:-most], return_counts=True)
+    if len(distinct) < 16:
+        apart &= (np.diff(top) > 20 * (top[:-1] - low)) & (counts.max(initial=0) < 0.95 * counts.sum())
+    else:
+        lower, middle, upper = np.quantile(distinct, [0.25, 0.5, 0.75])
+        logs = np.arcsinh((top - middle) / (upper - lower))
+        apart &= np.diff(logs) > logs[:-1] * 2 / 3
     return top[apart.argmax()] if apart.any() else ordered[-1]
 
 

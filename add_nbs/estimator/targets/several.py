@@ -218,6 +218,9 @@ def gather(model: Any, parts: Sequence[Any]) -> None:
     own = [_about(part.target_name_, d) for part in parts for d in part.doubts_ if d not in shared]
     model.doubts_, model.metadata_ = shared + own, {}
     model.target_name_, model.target_names_ = None, [part.target_name_ for part in parts]
+    model.no_signal_ = " ".join(
+        _about(part.target_name_, part.no_signal_) for part in parts if part.no_signal_
+    )
     model.relevance_ = np.max([part.relevance_ for part in parts], 0)
     model.estimators_, model.predictor_ = list(parts), SeveralPredictors([part.predictor_ for part in parts])
 
