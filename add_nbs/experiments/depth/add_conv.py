@@ -149,7 +149,7 @@ def draw(results: Results) -> Figure:
     axes[3].plot((elbos - elbos.max(1, keepdims=True)).T, "o-", ms=3, lw=0.8, color=BLUE)
     axes[3].axhline(0, color=GREY, lw=0.8, zorder=0)
     axes[3].set(
-        xlabel="blocks", ylabel="search: ELBO minus its best (nats)", xticks=range(0, elbos.shape[1], 2)
+        xlabel="blocks", ylabel="search: ELBO minus\nits best (nats)", xticks=range(0, elbos.shape[1], 2)
     )
     return figure
 
