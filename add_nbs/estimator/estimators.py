@@ -283,7 +283,10 @@ class _Fitting(_Designed):
             validate_data(self, X, skip_check_array=True)
         if self.encoder_ is None:
             as_given = [np.float64, np.float32]  # float32 is widened later, a few rows at a time
-            x = validate_data(self, X, reset=fitting, dtype=as_given, ensure_all_finite=False)
+            # scikit-learn's checks would be a third of the time of predicting one row
+            ready = not fitting and type(X) is np.ndarray and X.dtype in as_given and X.size > 0
+            ready = ready and X.shape[1:] == (self.n_features_in_,) and not hasattr(self, "feature_names_in_")
+            x = X if ready else validate_data(self, X, reset=fitting, dtype=as_given, ensure_all_finite=False)
             _require_finite("X", x, "Fill or drop it, or pass a DataFrame, whose gaps are filled for you.")
             return x
         if not isinstance(X, pd.DataFrame):
