@@ -146,7 +146,11 @@ def package_page(group: str, names: list[str]) -> Iterator[str]:
             n.value for n in module.body if isinstance(n, ast.Assign) and "__all__" in ast.unparse(n)
         )
         if others := [other for other in ast.literal_eval(listed) if other not in found]:
-            yield ("Constants and types: " if found else "Names: ") + ", ".join(f"`{other}`" for other in others) + "."
+            yield (
+                ("Constants and types: " if found else "Names: ")
+                + ", ".join(f"`{other}`" for other in others)
+                + "."
+            )
         for node in found.values():
             yield f"### {escaped(node.name)} {{#{name}.{node.name}}}"
             yield from describe(node, module)
