@@ -43,6 +43,7 @@ dependencies:
       - arviz-stats>=0.8
       - catboost>=1.2  # a peer in real-tables
       - chardet>=7.8
+      - gymnasium>=1.0
       - jax  # a peer of `add-nbs bench`; conda's build needs another libabseil than its PyTorch
       - nbdev>=3.3
       - fastcore<2.3.34  # that release breaks execnb 0.3.4, with which nbdev runs notebooks

@@ -7,13 +7,14 @@ from engine_checks import assert_engines_agree, assert_steps_on_meta, some_data
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from add_nbs.errors import UserError
 from add_nbs.networks.base import draw_outputs
 from add_nbs.networks.horseshoe import FAMILIES, HorseshoeNet
-from add_nbs.networks.likelihoods import Categorical, GammaNoise, InputDependentNoise
+from add_nbs.networks.likelihoods import Categorical, GammaNoise, InputDependentNoise, SeveralNoises
 from add_nbs.networks.resnet import BayesResNet
 from add_nbs.training.pruning import prune
 from add_nbs.training.recipes import horseshoe_schedule
-from add_nbs.training.schedules import TrainingSet
+from add_nbs.training.schedules import Schedule, TrainingSet
 from add_nbs.training.train import train
 
 MODELS = [("gaussian", "factorised")]
@@ -107,3 +108,22 @@ def test_the_unit_ball_lets_no_variance_underflow():
     assert_engines_agree(net, some_data(), steps=3)
     net.constrain()
     assert net.hidden[0].weights.log_psi.min() == -20
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_engines_agree_on_several_targets(depth):
+    x = some_data().x
+    data = TrainingSet(x, np.sin(x[:, :3] * [1, 2, 3]), some_data(weighted=True).weights, n_targets=3)
+    nets = [HorseshoeNet(5, 20, depth, likelihood=SeveralNoises(70, 3), seed=seed) for seed in (0, 1)]
+    assert_engines_agree(stirred(nets[0]), data, batch_size=24)
+    assert_steps_on_meta(nets, data)
+
+
+def test_the_number_of_targets_must_match():
+    x = some_data().x
+    with pytest.raises(UserError, match="3 targets and one weight"):
+        TrainingSet(x, x[:, :2], n_targets=3)
+    with pytest.raises(UserError, match="but the data has 2"):
+        train(HorseshoeNet(5), TrainingSet(x, x[:, :2], n_targets=2), Schedule(1))
+    with pytest.raises(UserError, match="but the data has 1"):
+        train(HorseshoeNet(5, likelihood=SeveralNoises(70, 2)), some_data(), Schedule(1))

@@ -37,6 +37,7 @@ CATALOGUE = {
     "hs-vmg": ("horseshoe.hs_vmg", "Horseshoe: structured regularised horseshoe against VMG"),
     "hs-pruning": ("horseshoe.hs_pruning", "Horseshoe: pruning, and a comparison with ADD"),
     "hs-small-data": ("horseshoe.hs_vmg", "Horseshoe: against VMG with a tenth of the data"),
+    "hs-rl": ("control.hs_rl", "Horseshoe: reinforcement learning in a learned model"),
     "leaderboard": ("accuracy.leaderboard", "Ours: the default estimator against four rivals"),
     "small-data": ("accuracy.small_data", "Ours: honest intervals from a few dozen rows"),
     "real-tables": ("accuracy.real_tables", "Ours: real tables, against boosted trees and RealMLP"),

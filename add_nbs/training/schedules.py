@@ -17,19 +17,28 @@ from ..errors import UserError, require_count, require_positive
 
 # %% ../../nbs/depth/04_schedules.ipynb #b255c48b
 class TrainingSet:
-    """Inputs (rows, n_in) or images (rows, ...), targets (rows,) and optional row weights, as finite float32 arrays."""
+    """Inputs (rows, n_in) or images (rows, ...), targets (rows,) and optional row weights, as finite float32 arrays.
 
-    def __init__(self, x: ArrayLike, y: ArrayLike, weights: ArrayLike | None = None) -> None:
+    For a likelihood of several targets, give their number, and `y` as (rows, n_targets).
+    """
+
+    n_targets: int = 1
+
+    def __init__(
+        self, x: ArrayLike, y: ArrayLike, weights: ArrayLike | None = None, n_targets: int = 1
+    ) -> None:
         self.x, self.y = (np.ascontiguousarray(np.asarray(a), dtype=np.float32) for a in (x, y))
         if self.y.ndim == 2 and self.y.shape[1] == 1:
             self.y = self.y[:, 0]
         given = np.ones(len(self.y)) if weights is None else np.asarray(weights)
         self.weights = np.ascontiguousarray(given, dtype=np.float32)
-        if self.x.ndim < 2 or not len(self.x) or not self.y.shape == self.weights.shape == self.x.shape[:1]:
+        self.n_targets, rows = n_targets, self.x.shape[:1]
+        wanted, targets = (
+            (rows, "one target") if n_targets == 1 else ((*rows, n_targets), f"{n_targets} targets")
+        )
+        if self.x.ndim < 2 or not len(self.x) or (self.y.shape, self.weights.shape) != (wanted, rows):
             shapes = f"x {self.x.shape}, y {self.y.shape}, weights {self.weights.shape}"
-            raise UserError(
-                f"x must be (rows, inputs), with one target and one weight per row; got {shapes}."
-            )
+            raise UserError(f"x must be (rows, inputs), with {targets} and one weight per row; got {shapes}.")
         for name, values in {"x": self.x, "y": self.y, "weights": self.weights}.items():
             if not np.isfinite(values).all():
                 row = np.argwhere(~np.isfinite(values))[0][0]

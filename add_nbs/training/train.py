@@ -47,6 +47,10 @@ def _check_fits(nets: Sequence[BayesianNetwork], data: Sequence[TrainingSet], se
         require_count("seed", seed, least=0)
         if rows.x.ndim == 2 and rows.x.shape[1] != getattr(net, "n_in", rows.x.shape[1]):
             raise UserError(f"The network takes {net.n_in} inputs, but the data has {rows.x.shape[1]}.")
+        if rows.n_targets != net.likelihood.n_targets:
+            raise UserError(
+                f"The likelihood has {net.likelihood.n_targets} target(s), but the data has {rows.n_targets}."
+            )
         if isinstance(net.likelihood, Categorical):  # it refuses a label that is not a class
             labels = torch.tensor(np.unique(rows.y))
             net.likelihood.log_prob(torch.zeros(len(labels), net.likelihood.n_outputs), labels)

@@ -26,6 +26,7 @@ from add_nbs.networks.likelihoods import (
     GammaNoise,
     GaussianNoise,
     InputDependentNoise,
+    SeveralNoises,
     StudentNoise,
 )
 from ..schedules import Chunk, TrainingSet
@@ -62,21 +63,22 @@ def load_batch(fit: Record, rows: np.ndarray) -> None:
         row = np.int64(rows[b])
         for i in range(n_in):
             put(inputs, i * batch + b, get(x, row * n_in + i))
-        put(fit.targets, b, get(fit.y, row))
+        for k in range(fit.n_targets):
+            put(fit.targets, k * batch + b, get(fit.y, row * fit.n_targets + k))
         put(fit.share, b, get(fit.weights, row) / present)
 
 # %% ../../../nbs/engines/08_fused_fit.ipynb #d71dd2f2
 @part
-def _constant_noise(fit: Record, c: float) -> float:
-    rho = get(fit.noise, 0)
+def _constant_noise(fit: Record, k: int, c: float) -> float:
+    rho, first = get(fit.noise, k), k * fit.batch
     precision, shares, squares = exp(splat(-rho)), splat(0), splat(0)
     for b in range(0, fit.batch, LANES):
-        share, r = load(fit.share, b), load(fit.outputs, b) - load(fit.targets, b)
-        store(fit.d_outputs, b, share * r * precision)
+        share, r = load(fit.share, b), load(fit.outputs, first + b) - load(fit.targets, first + b)
+        store(fit.d_outputs, first + b, share * r * precision)
         shares += share
         squares += share * r * r * precision
     pull = fit.b * math.exp(-rho)
-    put(fit.d_noise, 0, (0.5 * total(shares - squares) + c * (fit.a - pull)) * fit.learns_noise)
+    put(fit.d_noise, k, (0.5 * total(shares - squares) + c * (fit.a - pull)) * fit.learns_noise)
     loss = 0.5 * total(shares * (LOG_2PI + rho - 2 * fit.log_prob_shift) + squares)
     return loss + c * (fit.kl_shift + fit.a * rho + pull)
 
@@ -157,6 +159,7 @@ def _categorical(fit: Record) -> float:
 LIKELIHOODS = {
     GaussianNoise: 0,
     GammaNoise: 0,
+    SeveralNoises: 0,
     InputDependentNoise: 1,
     Categorical: 2,
     StudentNoise: 3,
@@ -168,7 +171,10 @@ LIKELIHOODS = {
 def likelihood_gradient(fit: Record, c: float) -> float:
     """Fill `d_outputs` and the noise's gradient. Returns the likelihood's part of the loss, with its own KL."""
     if fit.likelihood == 0:
-        return _constant_noise(fit, c)
+        loss = 0.0
+        for k in range(fit.n_targets):
+            loss += _constant_noise(fit, k, c)
+        return loss
     if fit.likelihood > 2:
         return _student_noise(fit) if fit.likelihood == 3 else _counts(fit)
     return _input_dependent_noise(fit) if fit.likelihood == 1 else _categorical(fit)
@@ -200,7 +206,11 @@ class FusedFit:
             **dict(x=data.x, y=data.y, weights=data.weights * (len(data) / data.size), data_size=data.size),
             **dict(seed=seed, n_in=net.n_in, n_outputs=net.likelihood.n_outputs, batch=self.batch),
             **dict(inputs=self.inputs, outputs=self.outputs, d_outputs=self.d_outputs),
-            **dict(targets=aligned(self.batch), share=aligned(self.batch)),
+            **dict(
+                n_targets=data.n_targets,
+                targets=aligned(data.n_targets, self.batch),
+                share=aligned(self.batch),
+            ),
             **self._likelihood_fields(net.likelihood),
         }
         self.layers = self.lay_out(net, data)
