@@ -315,6 +315,34 @@ _HS_ADDITIONS = [
     ),
 ]
 
+# %% ../../nbs/internals/runner/09_departures.ipynb #5da859a0
+_HS_CONTROL = [
+    Departure(
+        "The slides only mention reinforcement learning. The paper's tasks vary with hidden parameters.",
+        "One instance of each task, with the paper's numbers of episodes and transitions.",
+        "We do not know which instances the authors used.",
+        "results/control/02_tasks",
+    ),
+    Departure(
+        "No discount, batch or schedule of updates for the double DQN.",
+        "A discount of 0.99, and one batch of 50, drawn uniformly, after every ten steps of the task.",
+        "Ten episodes then run side by side, which keeps the experiment affordable.",
+        "results/control/04_double_dqn",
+    ),
+    Departure(
+        "Nothing on the scale of rewards, or on which network is scored.",
+        "The goal is rescaled to pay 10. An agent keeps the network that did best where it practised.",
+        "Without these, it often failed even on the true map. We chose them there, with other seeds.",
+        "results/control/04_double_dqn",
+    ),
+    Departure(
+        "Nothing on what the model predicts, or how a roll-out uses it.",
+        "It predicts the change of state, with new weights at each step and no noise. Walls and rewards are known.",
+        "The true tasks have no noise, and their rules are not what is being learned.",
+        "results/control/05_model_fits",
+    ),
+]
+
 # %% ../../nbs/internals/runner/09_departures.ipynb #63d85c51
 _HS_LEFT_OUT = [
     Departure(
@@ -322,12 +350,6 @@ _HS_LEFT_OUT = [
         "Our results have the other nine. Year runs if you supply its file.",
         "We have no copy of it.",
         "results/horseshoe/11_horseshoe_fits",
-    ),
-    Departure(
-        "Experiments in reinforcement learning are only mentioned.",
-        "We do not run them.",
-        "The slides give no task, setting or result to test.",
-        "reference/map",
     ),
 ]
 
@@ -337,6 +359,7 @@ HORSESHOE_DEPARTURES = {
     "Guesses": _HS_GUESSES,
     "Changes": _HS_CHANGES,
     "Additions": _HS_ADDITIONS,
+    "Reinforcement learning": _HS_CONTROL,
     "Left out": _HS_LEFT_OUT,
 }
 DEPARTURES = {"ADD": ADD_DEPARTURES, "Horseshoe": HORSESHOE_DEPARTURES}

@@ -32,7 +32,12 @@ SECTIONS = {
     "The horseshoe": ["nbs/horseshoe/*"],
     "Sampling": ["nbs/sampling/*"],
     "Any torch module": ["nbs/converted/*"],
-    "Experiments": ["nbs/results/depth/*", "nbs/results/horseshoe/*", "nbs/results/*/*"],
+    "Experiments": [
+        "nbs/results/depth/*",
+        "nbs/results/horseshoe/*",
+        "nbs/results/control/*",
+        "nbs/results/*/*",
+    ],
     "Inside a fit": ["nbs/estimator/*"],
     "Engines": ["nbs/engines/*"],
     "Baselines": ["nbs/baselines/*"],
