@@ -120,9 +120,9 @@ class Chunk(NamedTuple):
 
 
 def plan(schedule: Schedule, n_rows: int, seeds: list[int], chunk_steps: int) -> Iterator[Chunk]:
-    """The whole of a schedule, for one fit per seed."""
+    """The whole of a schedule, for one fit per seed. With no seeds it has no rows."""
     batches = [Batches(n_rows, schedule.batch_size, seed) for seed in seeds]
     for first in range(0, schedule.steps, chunk_steps):
         step = np.arange(first, min(first + chunk_steps, schedule.steps))
-        rows = np.stack([b.take(len(step)) for b in batches])
+        rows = np.array([b.take(len(step)) for b in batches], np.int32)
         yield Chunk(first, rows, schedule.rates(step), schedule.kl_weights(step))
