@@ -110,12 +110,11 @@ def _progress(title: str | None, total: int, done: int) -> Iterator[Callable[[in
 # %% ../../../nbs/internals/runner/03_runner.ipynb #a5b946bc
 def group(fits: Sequence[Fit], device: str) -> list[list[int]]:
     """The positions of the fits that run together."""
-    if device == "cpu":
-        return [[i] for i in range(len(fits))]
     groups: dict[str, list[int]] = {}
     for i, fit in enumerate(fits):
         shared = {name: value for name, value in fit.labels.items() if name not in fit.stacks_over}
-        key = digest(fit.task.__module__, fit.task.__name__, shared, fit.settings) if fit.gpu else str(i)
+        stacks = fit.stacks_on_cpu if device == "cpu" else fit.gpu
+        key = digest(fit.task.__module__, fit.task.__name__, shared, fit.settings) if stacks else str(i)
         groups.setdefault(key, []).append(i)
     return list(groups.values())
 
