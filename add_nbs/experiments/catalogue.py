@@ -20,6 +20,7 @@ CATALOGUE = {
     "add-fig4": ("depth.add_fig4", "ADD, Figure 4: robustness to depth"),
     "add-depth": ("depth.add_depth", "Ours: finding the depth"),
     "add-conv": ("depth.add_conv", "Ours: depth in a convolutional network"),
+    "add-structured": ("depth.add_structured", "Ours: ADD under a structured posterior"),
     "hs-uncertainty": ("horseshoe.hs_uncertainty", "Horseshoe: what a Bayesian network is for"),
     "hs-width": ("horseshoe.hs_width", "Horseshoe: what width does to a Gaussian network"),
     "hs-density": ("horseshoe.hs_prior", "Horseshoe: the density of one weight"),

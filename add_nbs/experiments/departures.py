@@ -147,6 +147,18 @@ _ADD_ADDITIONS = [
         "Gradient descent spreads the work over all the blocks that it is given.",
         "depth/09_depth_search",
     ),
+    Departure(
+        "Structured posteriors are left for future work.",
+        "We give ADD the talk's matrix normal, with no row for the scales and no unit ball.",
+        "ADD's scales have no posterior, and the factorised family that we compare with has no bound.",
+        "depth/10_structured",
+    ),
+    Departure(
+        "Table 1 has 20 splits, 4000 epochs and one block.",
+        "The comparison of posteriors has 10 splits, 10,000 steps of the search's schedule and two blocks.",
+        "The matrix normal has no compiled kernel, and one block leaves little to count.",
+        "results/depth/08_add_structured",
+    ),
 ]
 
 # %% ../../nbs/internals/runner/09_departures.ipynb #fa5ffe6b
