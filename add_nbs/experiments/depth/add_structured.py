@@ -181,7 +181,7 @@ def claims(results: Results) -> list[Verdict]:
 # %% ../../../nbs/results/depth/08_add_structured.ipynb #36754422
 _PAIRED = {
     "elbo": "ELBO minus factorised (nats)\nright is better",
-    "rmse": "test RMSE over factorised (% change)\nleft is better",
+    "rmse": "test RMSE, % above factorised\nleft is better",
     "ll": "test log-likelihood minus factorised\n(nats per row), right is better",
 }
 _PLAIN = {
@@ -237,7 +237,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
             {
                 "case": name,
                 "strongest correlation": plus_minus(case["strongest"]["matrix normal"]),
-                "total correlation (nats)": plus_minus(case["total_correlation"]["matrix normal"], 0),
+                "total correlation (nats)": plus_minus(case["total_correlation"]["matrix normal"], 1),
                 "ELBO minus uncorrelated": plus_minus(_gain(case, "elbo", "uncorrelated"), 0),
                 "log-likelihood minus uncorrelated": plus_minus(_gain(case, "ll", "uncorrelated"), 3),
             }
