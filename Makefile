@@ -14,7 +14,7 @@ test: setup  # pytest runs every notebook too
 
 test-gpu: setup  # fails without a CUDA device
 	ADD_NBS_REQUIRE_GPU=1 $(BIN)/pytest -m gpu
-	$(BIN)/add-nbs bench
+	$(BIN)/add-nbs bench --gpu
 	$(BIN)/add-nbs reproduce --profile quick --device cuda
 
 lab: setup  # the notebooks, in JupyterLab

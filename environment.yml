@@ -10,7 +10,8 @@ dependencies:
   - python>=3.11,<3.13
   - pip
   - jinja2>=3.1
-  - joblib>=1.4
+  - joblib>=1.5
+  - cloudpickle>=3
   - matplotlib-base>=3.8
   - numba>=0.61
   - numpy>=2.0
@@ -53,3 +54,4 @@ dependencies:
       - onnxruntime
       - onnxscript
       - pytabkit>=1.8  # for RealMLP, a peer in real-tables
+      - triton>=3.6; sys_platform == 'linux'  # for the GPU kernels, and their tests on the CPU

@@ -158,7 +158,7 @@ def _reproduce(args: argparse.Namespace) -> None:
         print("\n".join(f"{id:20}{what}" for id, (_, what) in CATALOGUE.items()))
         return
     from add_nbs.experiments.harness.settings import load_profile
-    from add_nbs.experiments.reproduce import Run, redraw, reproduce
+    from add_nbs.experiments.reproduce import Run, redraw, rehearsal, reproduce
 
     profile = load_profile(args.profile, args.settings)
     profile.tables = args.tables
@@ -166,12 +166,17 @@ def _reproduce(args: argparse.Namespace) -> None:
         raise UserError(
             "--from-results reads no tables: drop --tables, and name the results' folder with --out."
         )
+    if args.dry_run:
+        print(rehearsal(args.ids, Run(profile, "cpu", args.jobs, args.data_dir, args.fresh, say=_say)))
+        return
     with ExitStack() as at_end:
         if args.from_results:
             written = redraw(args.ids, profile.name, args.out, args.pdf)
         else:
             options = args.device, args.jobs, args.data_dir, args.fresh
-            run = Run(profile, *options, progress=True, say=_say, scheduler=args.scheduler)
+            run = Run(
+                profile, *options, progress=True, say=_say, scheduler=args.scheduler, engine=args.engine
+            )
             at_end.callback(run.close)
             written = reproduce(args.ids, run, args.out, args.pdf)
         for path in written:
@@ -193,6 +198,18 @@ def _add_reproduce(commands: Any) -> None:
         help="where to train (default: auto, a GPU if there is one)",
     )
     add("--jobs", type=int, metavar="N", help="how many fits to run at once (default: one per core)")
+    engines = ["auto", "triton"]
+    add(
+        "--engine",
+        default="auto",
+        choices=engines,
+        help="triton insists on the GPU kernels, which auto prefers",
+    )
+    add(
+        "--dry-run",
+        action="store_true",
+        help="print a GPU's launches and what is left for the CPU; needs no GPU",
+    )
     add("--scheduler", metavar="ADDRESS", help="send the fits to a Dask cluster, such as tcp://HOST:8786")
     add("--data-dir", type=Path, metavar="DIR", help="the UCI files (default: ADD_NBS_DATA, else download)")
     add(
@@ -210,6 +227,14 @@ def _add_reproduce(commands: Any) -> None:
 
 # %% ../nbs/internals/commands/01_cli.ipynb #1055cf37
 def _bench(args: argparse.Namespace) -> None:
+    if args.gpu:
+        from add_nbs.experiments.speed.gpu import as_table, gpu_bench, publish
+
+        found = list(gpu_bench(say=_say))
+        print(json.dumps(found, indent=1) if args.json else as_table(found))
+        for path in publish(found):
+            _say(f"wrote {_short(path)}")
+        return
     from add_nbs.experiments.speed.bench import as_text, bench
 
     records = list(bench(all_cases=args.all, say=_say))
@@ -221,6 +246,9 @@ def _add_bench(commands: Any) -> None:
     command.set_defaults(action=_bench)
     command.add_argument(
         "--all", action="store_true", help="add wide layers, large batches and the horseshoe"
+    )
+    command.add_argument(
+        "--gpu", action="store_true", help="time the GPU's engines instead; a checkout stores the result"
     )
     command.add_argument("--json", action="store_true", help="print a list of records as JSON")
 

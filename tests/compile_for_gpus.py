@@ -14,7 +14,7 @@ import triton  # noqa: E402
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from add_nbs.training.gpu.launcher import GPU_KERNELS, OPTIONS  # noqa: E402
-from add_nbs.training.gpu.packing import BATCH_TILES  # noqa: E402
+from add_nbs.training.gpu.packing import BATCH_TILE  # noqa: E402
 
 
 def compiled(name, signature, constants, capability):
@@ -32,7 +32,7 @@ def resources(binary):
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
         )
     registers, stack = (int(re.search(rf"{word}:(\d+)", report)[1]) for word in ("REG", "STACK"))
-    early_loads = "cp.async" in binary.asm["ptx"] or "ld.global.nc" in binary.asm["ptx"]
+    early_loads = "cp.async" in binary.asm["ptx"]
     return dict(shared=binary.metadata.shared, registers=registers, stack=stack, early_loads=early_loads)
 
 
@@ -41,5 +41,5 @@ if __name__ == "__main__":
     for name, first in {"_write_noise": "draw", "_write_rows": "first"}.items():
         signature = {"fit": "*i64", first: "i32", "out": "*fp32" if first == "draw" else "*i32"}
         compiled(f"add_nbs.training.gpu.streams:{name}", signature, {"N": 1024}, capability)
-    binary = compiled(GPU_KERNELS[kernel], {"orders": "*i64"}, {"B": BATCH_TILES[kernel]}, capability)
+    binary = compiled(GPU_KERNELS[kernel], {"orders": "*i64"}, {"B": BATCH_TILE}, capability)
     print(json.dumps(resources(binary)))

@@ -33,23 +33,32 @@ def some_data(rows=70, n_in=5, weighted=False):
     return TrainingSet(x, np.sin(x[:, 0]) + 0.1 * rng.normal(size=rows), weights)
 
 
-def assert_engines_agree(net, data, batch_size=32, steps=50):
-    """Given the same noise: the loss, gradients and state after one step, then after `steps`."""
-    schedule = Schedule(steps, batch_size, learning_rate=1e-3, cosine=True, kl_weight=0.7, warmup=0.04)
-    by_hand, by_autograd = copy.deepcopy(net), copy.deepcopy(net)
+def fused_and_torch(by_hand, by_autograd, data, batch_size):
     fused = FusedEngine([by_hand], [data], [SEED], batch_size)
-    plain = TorchEngine(
-        [by_autograd], [data], [SEED], torch.device("cpu"), kernel_noise(SEED, fused.fits[0].per_batch)
+    noise = kernel_noise(SEED, fused.fits[0].per_batch)
+    return (
+        fused,
+        TorchEngine([by_autograd], [data], [SEED], torch.device("cpu"), noise),
+        fused.fits[0].gradient,
     )
+
+
+def assert_engines_agree(net, data, batch_size=32, steps=50, engines=fused_and_torch):
+    """Given the same noise: the loss, gradients and state after one step, then after `steps`."""
+    schedule = Schedule(
+        steps, batch_size, learning_rate=1e-3, cosine=True, kl_weight=0.7, warmup=2 / max(steps, 2)
+    )
+    by_hand, by_autograd = copy.deepcopy(net), copy.deepcopy(net)
+    kernel, plain, gradient = engines(by_hand, by_autograd, data, batch_size)
     for chunk in plan(schedule, len(data), [SEED], chunk_steps=1):
-        assert_close(fused.run(chunk), plain.run(chunk), rtol=2e-4, atol=2e-5)
+        assert_close(kernel.run(chunk), plain.run(chunk), rtol=2e-4, atol=2e-5)
         if chunk.first == 0:
             for ours, (name, theirs) in zip(by_hand.parameters(), plain.net.named_parameters(), strict=True):
                 if theirs.requires_grad and theirs.numel():
                     atol = 1e-5 * float(theirs.grad.abs().max()) + 1e-9
-                    assert_close(fused.fits[0].gradient(ours), theirs.grad[0], rtol=1e-4, atol=atol, msg=name)
+                    assert_close(gradient(ours), theirs.grad[0], rtol=1e-4, atol=atol, msg=name)
         if chunk.first in (0, steps - 1):
-            fused.finish(), plain.finish()
+            kernel.finish(), plain.finish()
             assert_close(by_hand.state_dict(), by_autograd.state_dict(), rtol=2e-4, atol=2e-5)
     assert any(not torch.equal(a, b) for a, b in zip(net.parameters(), by_hand.parameters(), strict=True))
 

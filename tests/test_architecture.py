@@ -57,13 +57,17 @@ def test_help_needs_nothing_heavy():
 
 
 def test_no_module_needs_the_notebook_tools_or_an_optional_library():
-    loaded = loaded_by("import " + ", ".join(MODULES))
+    kernels = [
+        f"add_nbs.training.gpu.{name}" for name in ("tiles", "streams", "losses", "resnet", "horseshoe")
+    ]
+    loaded = loaded_by("import " + ", ".join(module for module in MODULES if module not in kernels))
     assert not {"nbdev", "fastcore", "IPython", "pooch", "dask", "distributed", "jax", "arviz_stats"} & loaded
-    assert not {"catboost", "pytabkit", "onnx", "onnxscript", "onnxruntime"} & loaded
+    assert not {"catboost", "pytabkit", "onnx", "onnxscript", "onnxruntime", "triton"} & loaded
 
 
 def test_the_conda_environment_lists_every_dependency():
     project = tomllib.loads((TOP / "pyproject.toml").read_text())["project"]
     conda = (TOP / "environment.yml").read_text().replace("-base", "").replace("pytorch-cpu", "torch")
     listed = set(re.findall(r"- (\S+)", conda))
-    assert {*project["dependencies"], *project["optional-dependencies"]["dev"]} <= listed
+    needed = [*project["dependencies"], *project["optional-dependencies"]["dev"]]
+    assert {requirement.split()[0] for requirement in needed} <= listed

@@ -16,6 +16,7 @@ from add_nbs.baselines.dropout import DropoutNet
 from add_nbs.baselines.vmg import VMGNet
 from add_nbs.cli import main
 from add_nbs.data.uci import load_table
+from add_nbs.experiments import reproduce
 from add_nbs.experiments.catalogue import CATALOGUE, find_experiment
 from add_nbs.experiments.harness import runner
 from add_nbs.experiments.harness.experiment import Job, Outcome
@@ -191,6 +192,7 @@ def test_pbp_stays_on_the_cpu_and_says_so(monkeypatch):
         return number, [Outcome({}, {}) for _ in job.fits]
 
     monkeypatch.setattr(runner, "run_job", note_the_device)
+    monkeypatch.setattr(reproduce, "triton_runs_on", lambda device: False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
     results = Run(tiny_profile(), "cuda", jobs=1, say=remarks.append)(find_experiment("add-table1"))
@@ -231,9 +233,9 @@ def test_on_a_gpu_any_network_trains_and_follows_its_seed(network):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("error:No CUDA graph")
+@pytest.mark.filterwarnings("error:No CUDA graph", "error:The .* kernel failed")
 @pytest.mark.parametrize("id", CATALOGUE)
 def test_on_a_gpu_every_experiment_runs(id):
-    results = Run(tiny_profile(), "cuda", jobs=1)(find_experiment(id))
+    results = Run(tiny_profile(), "cuda", jobs=2)(find_experiment(id))
     assert results.provenance["hardware"] == torch.cuda.get_device_name()
     assert "rmse" not in results.rows or np.isfinite(results.rows["rmse"].dropna()).all()

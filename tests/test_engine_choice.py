@@ -14,6 +14,7 @@ from add_nbs.experiments.harness.settings import load_profile
 from add_nbs.training import engines
 from add_nbs.training import train as training
 from add_nbs.training.cuda_graphs import GraphEngine
+from add_nbs.training.gpu import engine as gpu_engine
 from add_nbs.training.schedules import Schedule
 
 CPU = torch.device("cpu")
@@ -34,8 +35,10 @@ assert KERNELS == before
 
 
 @pytest.mark.parametrize("prior", ["ard-add", "horseshoe"])
-def test_on_a_gpu_every_stage_of_an_estimator_gets_a_graph(prior, monkeypatch):
+@pytest.mark.parametrize("has_triton", [True, False])
+def test_on_a_gpu_every_stage_of_an_estimator_gets_the_kernel_or_else_a_graph(prior, has_triton, monkeypatch):
     chosen, data = [], some_data()
+    monkeypatch.setattr(gpu_engine, "find_spec", lambda name: has_triton or None)
 
     def note_the_choice(nets, data, seeds, batch_size, engine, device):
         chosen.append(engines.engine_for(engine, nets, device))
@@ -45,7 +48,7 @@ def test_on_a_gpu_every_stage_of_an_estimator_gets_a_graph(prior, monkeypatch):
     monkeypatch.setattr(training, "choose_device", torch.device)
     monkeypatch.setattr(training, "make_engine", note_the_choice)
     BNNRegressor(prior, depth=2, width=4, members=2, steps=50, device="cuda").fit(data.x, data.y)
-    assert len(chosen) >= 4 and set(chosen) == {GraphEngine}
+    assert len(chosen) >= 4 and set(chosen) == {gpu_engine.TritonEngine if has_triton else GraphEngine}
 
 
 def test_auto_says_once_why_it_is_slow(caplog):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,8 @@ def test_every_notebook_is_run():
 
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_notebook(notebook, run_notebook):
+    if notebook.parent.name == "gpu" and not find_spec("triton"):
+        pytest.skip("Triton is not installed")
     passed, said = run_notebook(notebook)
     assert passed, said
 

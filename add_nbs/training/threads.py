@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from typing import TypeVar
 
 import torch
@@ -54,7 +55,10 @@ def side_by_side(tasks: Sequence[Callable[[Check], T]], threads: int = 1) -> lis
         finally:
             ended.release()
 
-    workers = [threading.Thread(target=work, daemon=True) for _ in range(min(threads, len(tasks)))]
+    workers = [
+        threading.Thread(target=copy_context().run, args=[work], daemon=True)
+        for _ in range(min(threads, len(tasks)))
+    ]
     with one_torch_thread():
         try:
             for worker in workers:

@@ -16,6 +16,7 @@ from ..errors import DivergenceError, UserError, require_count
 from ..networks.base import BayesianNetwork
 from ..networks.likelihoods import Categorical
 from .engines import KERNELS, FusedEngine, choose_engine, make_engine  # noqa: F401
+from .gpu.engine import TritonEngine
 from .schedules import Check, Schedule, TrainingSet, go_on, plan
 
 _all_ = ["KERNELS", "FusedEngine", "choose_engine"]
@@ -56,6 +57,9 @@ def _check_fits(nets: Sequence[BayesianNetwork], data: Sequence[TrainingSet], se
             net.likelihood.log_prob(torch.zeros(len(labels), net.likelihood.n_outputs), labels)
 
 
+_TRITON_CHUNK = 20_000
+
+
 def _require_finite(values: Sequence[Tensor], step: int, schedule: Schedule) -> None:
     if not all(v.isfinite().all() for v in values):
         raise DivergenceError(
@@ -93,13 +97,18 @@ def train(
     most = 5000 if isinstance(runner, FusedEngine) else 200
     work = sum(net.n_parameters() for net in nets) * max(32, min(schedule.batch_size, len(data[0])))
     losses, budget = [], 2**32 if device.type == "cpu" else 2**38
-    for chunk in plan(schedule, len(data[0]), seeds, every or max(1, min(most, budget // work))):
+    apart = isinstance(
+        runner, TritonEngine
+    )  # it makes its own batches, and its fits end whatever the others do
+    length = every or (_TRITON_CHUNK if apart else max(1, min(most, budget // work)))
+    for chunk in plan(schedule, len(data[0]), [] if apart else seeds, length):
         losses.append(runner.run(chunk, check).cpu())
         done = chunk.first + len(chunk.rates)
-        _require_finite(losses[-1:], done, schedule)
+        if not (apart and losses[-1].isfinite().all(1).any()):
+            _require_finite(losses[-1:], done, schedule)
         if watch:
             runner.finish()
             watch(done)
     runner.finish()
-    _require_finite([p for net in nets for p in net.parameters()], schedule.steps, schedule)
+    _require_finite([*losses, *(p for net in nets for p in net.parameters())], schedule.steps, schedule)
     return torch.cat(losses, dim=1).numpy()

@@ -14,6 +14,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter
 
+from ...data.uci import DATASETS
+from ...estimator.sampled_fit import MOST_ROWS
 from .contenders import leaderboard_splits, rival_fits, train_estimator
 from ..harness.comparisons import with_error
 from ..harness.experiment import Experiment, Fit, Results, Verdict, plus_minus
@@ -25,10 +27,12 @@ def fits(profile: Profile) -> list[Fit]:
     """The rivals, and then the estimator."""
     settings = {name: profile.count(f"leaderboard.{name}", least=0) for name in ("steps", "members")}
     settings["seed"] = profile.count("seed", least=0)
-    return rival_fits(profile) + [
-        Fit(train_estimator, {"dataset": dataset, "method": "bnn", "split": split}, settings)
-        for dataset, split in leaderboard_splits(profile)
-    ]
+    fits = rival_fits(profile)
+    for dataset, split in leaderboard_splits(profile):
+        trains = dataset in DATASETS and 0.9 * DATASETS[dataset].rows > MOST_ROWS  # or it samples, on the CPU
+        labels = {"dataset": dataset, "method": "bnn", "split": split}
+        fits.append(Fit(train_estimator, labels, settings, gpu=trains, kernel=trains))
+    return fits
 
 
 def means(results: Results, column: str) -> pd.DataFrame:

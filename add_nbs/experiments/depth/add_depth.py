@@ -39,6 +39,7 @@ def fits(profile: Profile) -> list[Fit]:
             dict(dataset=target, rows=rows, method=method, prior=p, hyperprior=h, split=seed),
             shared | own,
             stacks_over=("split", "dataset"),
+            kernel=True,
         )
         for target, rows, (task, method, p, h, own) in cases
         for seed in range(profile.count("depth.seeds"))

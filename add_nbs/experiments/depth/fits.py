@@ -86,7 +86,9 @@ def resnet_fits(
     labels |= dict(hyperprior=hyperprior, base_variance=base_variance)
     stacks_over = ("split", "base_variance") if method == "fixed" else ("split",)
     splits = range(profile.count("add.splits"))
-    return [Fit(train_resnets, labels | {"split": split}, settings, stacks_over) for split in splits]
+    return [
+        Fit(train_resnets, labels | {"split": split}, settings, stacks_over, kernel=True) for split in splits
+    ]
 
 # %% ../../../nbs/results/depth/06_depth_fits.ipynb #7c53c7fb
 def train_dropout(job: Job) -> list[Outcome]:

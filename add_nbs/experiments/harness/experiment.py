@@ -38,6 +38,7 @@ class Fit:
     data: Any = field(default=None, repr=False, compare=False)  # its own table, whose digest must be a label
     notes: dict[str, Any] = field(default_factory=dict)  # for its row, with no part in its seed or cache key
     stacks_on_cpu: bool = False
+    kernel: bool = False
 
     def __getitem__(self, name: str) -> Any:
         return self.labels[name] if name in self.labels else self.settings[name]

@@ -106,7 +106,7 @@ def load(id: str, out: Path) -> Results:
         complete = (len(rows), len(arrays)) == (record["fits"], record["arrays"])
         if not complete or not {*record["labels"]} <= {*rows}:
             raise ValueError("they do not hold the fits that their record lists")
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
         cure = f"Restore them from git, or make them with `add-nbs reproduce {id}` and the right --profile."
         raise DataError(f"Cannot read the results {stem}.*: {error}. {cure}") from error
     return Results(rows, arrays, record)

@@ -73,7 +73,10 @@ def _on_splits(
 ) -> list[Fit]:
     settings |= {"seed": profile.count("seed", least=0), "draws": profile.count("hs.draws")}
     splits = 1 if labels["dataset"] == YEAR else splits
-    return [Fit(task, labels | {"split": split}, settings) for split in range(splits)]
+    return [
+        Fit(task, labels | {"split": split}, settings, kernel=task is not train_vmgs)
+        for split in range(splits)
+    ]
 
 
 def horseshoe_fits(

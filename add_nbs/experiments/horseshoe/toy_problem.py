@@ -125,7 +125,9 @@ def toy_fits(profile: Profile, task: Callable[[Job], list[Outcome]], **labels: A
     settings = {"seed": profile.count("seed", least=0)}
     settings |= {name: profile.count(f"toy.{name}") for name in ("steps", "draws")}
     splits = range(profile.count("toy.seeds"))
-    return [Fit(task, labels | {"split": split}, settings, ("split", "start")) for split in splits]
+    return [
+        Fit(task, labels | {"split": split}, settings, ("split", "start"), kernel=True) for split in splits
+    ]
 
 # %% ../../../nbs/results/horseshoe/02_toy_problem.ipynb #60b99e8b
 BAND_KEY = (

@@ -9,12 +9,14 @@ __all__ = ['networks', 'prepare']
 import numpy as np
 import torch
 
+from ...errors import UserError
 from .cases import HORSESHOE, N_IN, N_ROWS, RATE, Case, Trainer, batches, table
 from ...networks.base import BayesianNetwork
 from ...networks.horseshoe import HorseshoeNet
 from ...networks.likelihoods import GammaNoise
 from ...networks.resnet import BayesResNet
 from ...training.engines import make_engine
+from ...training.gpu.engine import TritonEngine
 from ...training.schedules import Chunk
 
 # %% ../../../nbs/internals/bench/02_speed_engines.ipynb #34f0d1b8
@@ -27,15 +29,18 @@ def networks(case: Case) -> list[BayesianNetwork]:
 
 
 def prepare(case: Case, rate: float = RATE, engine: str = "fused", device: str = "cpu") -> Trainer:
-    """The engine "fused" or "torch", ready to run."""
+    """The engine "fused", "torch" or "triton", ready to run."""
     runner = make_engine(
         networks(case), [table()] * case.models, range(case.models), case.batch, engine, torch.device(device)
     )
+    if engine == "triton" and not isinstance(runner, TritonEngine):
+        raise UserError("The kernel failed its test on this device, so there is nothing to time.")
     next_rows, done = batches(case), 0
 
     def run(steps: int) -> float:
         nonlocal done
-        losses = runner.run(Chunk(done, next_rows(steps), np.full(steps, rate), np.ones(steps)))
+        rows = np.empty(0) if isinstance(runner, TritonEngine) else next_rows(steps)  # it makes its own
+        losses = runner.run(Chunk(done, rows, np.full(steps, rate), np.ones(steps)))
         done += steps
         return float(losses[:, -1].mean())  # reading the number waits for a GPU
 

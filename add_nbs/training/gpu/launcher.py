@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .packing import BATCH_TILES, Packed
+from .packing import BATCH_TILE, Packed
 from ..schedules import Check, Chunk, go_on
 
 # %% ../../../nbs/gpu/07_launcher.ipynb #cfe48cc0
@@ -55,7 +55,7 @@ def launch(kernel: str, orders: Sequence[Sequence[int]], device: torch.device) -
     """Run one program for each order, and wait for them all."""
     with torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore"):
         table = torch.tensor(orders, dtype=torch.int64, device=device)
-        resolve_name(GPU_KERNELS[kernel])[(len(orders),)](table, BATCH_TILES[kernel], **OPTIONS)
+        resolve_name(GPU_KERNELS[kernel])[(len(orders),)](table, BATCH_TILE, **OPTIONS)
         _wait(device)
 
 
