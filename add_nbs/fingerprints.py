@@ -39,6 +39,7 @@ def _path(module: str) -> Path:
     return Path(str(files("add_nbs")), *module.split(".")[1:]).with_suffix(".py")
 
 
+@cache
 def _tree(module: str) -> ast.Module:
     path = _path(module)
     return _without_docstrings(path.read_text(encoding="utf-8") if path.is_file() else "")

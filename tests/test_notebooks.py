@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from nbdev.doclinks import nbglob
 
+from add_nbs.experiments.harness.settings import load_profile
+
 TOP = Path(__file__).parents[1]
 NOTEBOOKS = sorted(nbglob(TOP / "nbs", as_path=True))
 
@@ -17,11 +19,20 @@ NOTEBOOKS = sorted(nbglob(TOP / "nbs", as_path=True))
 @pytest.fixture(scope="session")
 def run_notebook(shared_cache, tmp_path_factory):
     """A function that runs a notebook, and returns whether it passed and what it said."""
+    settings, quick = tmp_path_factory.mktemp("settings") / "settings.ini", load_profile("quick").text
+    shorter = {key: str(-(-int(n) // 5)) for key, n in quick.items() if key.endswith(("steps", "epochs"))}
+    settings.write_text(
+        "[quick]\n"
+        + "".join(f"{key} = {' '.join(text.split())}\n" for key, text in (quick | shorter).items())
+    )
     environment = os.environ | {
+        "ADD_NBS_SETTINGS": str(settings),  # the small runs of the experiments take a fifth of their steps
         "ADD_NBS_CACHE": str(shared_cache),
         "ADD_NBS_OFFLINE": "1",
         "ADD_NBS_PROFILE": "quick",
+        "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
+        "TRITON_INTERPRET": "1",
     }
     command, pipe = [sys.executable, TOP / "tests" / "notebook_server.py"], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment, cwd=TOP) as server:

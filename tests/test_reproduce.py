@@ -87,6 +87,14 @@ def test_files_are_named_and_can_be_redrawn_without_training(command, tmp_path, 
     assert "holds results of the profile quick" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("name, content", [("json", ""), ("json", "[]"), ("csv", "")])
+def test_a_run_replaces_its_own_damaged_results(name, content, tmp_path):
+    command = ["reproduce", "add-fig2", "--out", str(tmp_path), "--jobs", "1", "--fresh"]
+    assert main(command) == 0
+    (damaged := tmp_path / "results" / f"add-fig2.{name}").write_text(content)
+    assert main(command) == 0 and len(damaged.read_text()) > 50
+
+
 def test_the_cache_tells_fits_apart_and_survives_damage(tmp_path):
     from add_nbs.experiments.harness.experiment import Outcome
 

@@ -264,7 +264,7 @@ def redraw(ids: Sequence[str], profile: str, out: Path | None = None, pdf: bool 
 # %% ../../nbs/internals/runner/07_reproduce.ipynb #b35a6a8c
 def live(experiment: Experiment) -> Results:
     """Run an experiment under the profile and on the device that the environment names."""
-    profile = load_profile(os.environ.get("ADD_NBS_PROFILE", "quick"))
+    profile = load_profile(os.environ.get("ADD_NBS_PROFILE", "quick"), os.environ.get("ADD_NBS_SETTINGS"))
     return Run(profile, os.environ.get("ADD_NBS_DEVICE", "cpu"), progress=profile.name != "quick")(experiment)
 
 

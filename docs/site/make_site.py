@@ -40,6 +40,7 @@ SECTIONS = {
     ],
     "Inside a fit": ["nbs/estimator/*"],
     "Engines": ["nbs/engines/*"],
+    "On a GPU": ["nbs/gpu/*"],
     "Baselines": ["nbs/baselines/*"],
     "Reference": ["nbs/reference/*"],
     "Results": [
