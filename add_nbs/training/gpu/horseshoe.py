@@ -61,7 +61,8 @@ def _sigmoid_and_softplus(x: tl.tensor) -> Any:
 # %% ../../../nbs/gpu/06_horseshoe_kernel.ipynb #2d2d11b6
 @triton.jit
 def _draw_scales(fit: tl.tensor, layer: tl.tensor, step: tl.tensor, R: tl.constexpr, C: tl.constexpr) -> None:
-    (u, _rho, lean), width, log_ups, log_cap = _nu_row(layer), extent(layer, "width"), 0.0, 0.0
+    u, _rho, lean = _nu_row(layer)
+    width, log_ups, log_cap = extent(layer, "width"), 0.0, 0.0
     if field(layer, "ups_mean") != 0:
         z = noise(fit, step, count(layer, "ups_draw"), 0)
         tl.store(array(layer, "scalar_xi"), z)
@@ -100,7 +101,8 @@ def _draw_scales(fit: tl.tensor, layer: tl.tensor, step: tl.tensor, R: tl.conste
 def _forward(
     fit: tl.tensor, layer: tl.tensor, step: tl.tensor, B: tl.constexpr, R: tl.constexpr, C: tl.constexpr
 ) -> None:
-    (_u, rho, _lean), width = _nu_row(layer), extent(layer, "width")
+    _u, rho, _lean = _nu_row(layer)
+    width = extent(layer, "width")
     for first_row in range(0, extent(layer, "padded_batch"), B):
         b, p = first_row + tl.arange(0, B), tl.full((B,), 0, tl.float32)
         if count(layer, "tied") > 0:
@@ -110,7 +112,8 @@ def _forward(
             tl.store(array(layer, "p") + b, p)
         for first in range(0, width, C):
             c = first + tl.arange(0, C)
-            cells, (mean, variance) = b[:, None] * width + c[None, :], moments(layer, b, c, R)
+            mean, variance = moments(layer, b, c, R)
+            cells = b[:, None] * width + c[None, :]
             eps = noise(fit, step, count(layer, "draw"), b[:, None] * count(layer, "n_out") + c[None, :])
             variance += rho * (p * p)[:, None] * tl.load(array(layer, "v") + c)[None, :]
             sd = tl.sqrt(variance + number(layer, "tiny"))
@@ -198,11 +201,13 @@ def _unit_slopes(layer: tl.tensor, c: tl.tensor, B: tl.constexpr) -> Any:
 @triton.jit
 def _through_units(layer: tl.tensor, k: tl.tensor, B: tl.constexpr, C: tl.constexpr) -> Any:
     """Returns the scales' KL term, and the gradients for the last entries of ln Psi and of h."""
-    (u, rho, lean), structured = _nu_row(layer), count(layer, "structured")
+    u, rho, lean = _nu_row(layer)
+    structured = count(layer, "structured")
     kl, d_ups, d_cap, d_rho, d_log_u, d_lean = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
     for first in range(0, extent(layer, "width"), C):
         c = first + tl.arange(0, C)
-        (d_log_s, d_g, d_rho_v), omega = _unit_slopes(layer, c, B), tl.load(array(layer, "omega") + c)
+        d_log_s, d_g, d_rho_v = _unit_slopes(layer, c, B)
+        omega = tl.load(array(layer, "omega") + c)
         v, xi = tl.load(array(layer, "v") + c), tl.load(array(layer, "tau_xi") + c)
         d_ups += tl.sum(d_log_s * omega)
         d_cap += tl.sum(d_log_s * (1 - omega))
@@ -240,7 +245,8 @@ def _through_weights(
     for first_row in range(0, extent(layer, "height"), R):
         for first in range(0, width, C):
             r, c = first_row + tl.arange(0, R), first + tl.arange(0, C)
-            cells, (d_mu, d_var) = r[:, None] * width + c[None, :], weight_slopes(layer, r, c, B)
+            d_mu, d_var = weight_slopes(layer, r, c, B)
+            cells = r[:, None] * width + c[None, :]
             real = (
                 tl.load(array(layer, "row_mask") + r)[:, None]
                 * tl.load(array(layer, "column_mask") + c)[None, :]
@@ -259,7 +265,8 @@ def _through_weights(
 
 @triton.jit
 def _through_p(layer: tl.tensor, B: tl.constexpr, C: tl.constexpr) -> None:
-    (_u, rho, _lean), width = _nu_row(layer), extent(layer, "width")
+    _u, rho, _lean = _nu_row(layer)
+    width = extent(layer, "width")
     for first_row in range(0, extent(layer, "padded_batch"), B):
         b, d_p = first_row + tl.arange(0, B), tl.full((B,), 0, tl.float32)
         for first in range(0, width, C):

@@ -125,7 +125,8 @@ def _through_weights(
         p = (number(layer, "base_variance") * tl.maximum(lam * tau, _VARIANCE_FLOOR))[:, None]
         for first in range(0, width, C):
             c = first + tl.arange(0, C)
-            cells, (d_mu, d_var) = r[:, None] * width + c[None, :], weight_slopes(layer, r, c, B)
+            d_mu, d_var = weight_slopes(layer, r, c, B)
+            cells = r[:, None] * width + c[None, :]
             real = (
                 tl.load(array(layer, "row_mask") + r)[:, None]
                 * tl.load(array(layer, "column_mask") + c)[None, :]
