@@ -7,9 +7,11 @@ __all__ = ['parser', 'main']
 
 # %% ../nbs/internals/commands/01_cli.ipynb #88c0d87e
 import argparse
+import errno
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -24,6 +26,15 @@ from .experiments.catalogue import CATALOGUE, check_ids
 # %% ../nbs/internals/commands/01_cli.ipynb #9f8a2039
 def _say(remark: str) -> None:
     print(remark, file=sys.stderr, flush=True)
+
+
+def _ignore(remark: str) -> None:
+    pass
+
+
+def _say_if_warning(remark: str) -> None:
+    if remark.startswith("Warning"):
+        _say(remark)
 
 
 def _short(path: Path) -> Path:
@@ -76,7 +87,7 @@ def _fit(args: argparse.Namespace) -> None:
         name: value for name in (*names, "likelihood", "effort") if (value := getattr(args, name)) is not None
     }
     reading = _reading(args) | {"drop": args.drop, "text": args.text}
-    settings["verbose"], say = not args.quiet, (lambda remark: None) if args.quiet else _say
+    settings["verbose"], say = not args.quiet, _ignore if args.quiet else _say
     model = fit_table(args.data, args.target, args.out, args.report, args.task, reading, settings, say)
     _show(model, args.json)
 
@@ -125,7 +136,8 @@ def _predict(args: argparse.Namespace) -> None:
 
     if args.out is None and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", newline="")
-    predict_table(args.model, args.data, args.out or sys.stdout, args.level, _reading(args), _say)
+    say = _say_if_warning if args.quiet else _say
+    predict_table(args.model, args.data, args.out or sys.stdout, args.level, _reading(args), say)
 
 
 def _add_predict(commands: Any) -> None:
@@ -136,6 +148,7 @@ def _add_predict(commands: Any) -> None:
     add("data", type=Path, metavar="DATA", help="a table with the model's columns, in any order")
     add("--out", type=Path, metavar="FILE.csv", help="the file to write (default: standard output)")
     add("--level", type=float, default=0.9, help="the probability between lower and upper (default: 0.9)")
+    add("--quiet", action="store_true", help="show no remarks; warnings and any error are still printed")
     _add_reading(command)
 
 
@@ -171,7 +184,7 @@ def _reproduce(args: argparse.Namespace) -> None:
             written = redraw(args.ids, profile.name, args.out, args.pdf)
         else:
             options = args.device, args.jobs, args.data_dir, args.fresh
-            run = Run(profile, *options, progress=True, say=_say, scheduler=args.scheduler)
+            run = Run(profile, *options, progress=not args.quiet, say=_say, scheduler=args.scheduler)
             at_end.callback(run.close)
             written = reproduce(args.ids, run, args.out, args.pdf)
         for path in written:
@@ -203,6 +216,7 @@ def _add_reproduce(commands: Any) -> None:
     )
     add("--out", type=Path, metavar="DIR", help="where to write (default: figures, or figures/quick)")
     add("--settings", type=Path, metavar="FILE", help="your own copy of settings.ini")
+    add("--quiet", action="store_true", help="show no progress; remarks and any error are still printed")
     add("--pdf", action="store_true", help="write each picture as PDF too")
     either = command.add_mutually_exclusive_group().add_argument
     either("--fresh", action="store_true", help="retrain even the fits that this computer has cached")
@@ -237,6 +251,26 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
+def _drop_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _cause(error: Exception) -> str | None:
+    """An error in one message, or None if it is a fault of ours and deserves its traceback."""
+    if isinstance(error, UserError):
+        return str(error)
+    lacks = "can't allocate memory|not enough memory|out of memory|bad_alloc|can't start new thread|failed to map segment"
+    if (
+        isinstance(error, MemoryError)
+        or getattr(error, "errno", 0) == errno.ENOMEM
+        or re.search(lacks, str(error))
+    ):
+        return "There is not enough memory. Use fewer rows or columns, a smaller network, or fewer --jobs."
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
+    return None
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     args = parser().parse_args(argv)
@@ -246,10 +280,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.action(args)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return 141
-    except (UserError, OSError) as error:
-        _say(f"add-nbs: {error}")
+    except Exception as error:
+        if (cause := _cause(error)) is None:
+            raise
+        try:
+            sys.stdout.flush()
+        except OSError as failure:  # or Python would complain of it again on leaving
+            _drop_output()
+            cause = f"standard output: {failure.strerror}"
+        _say(f"add-nbs: {cause}")
         return 1
     except KeyboardInterrupt:
         saved = " Finished fits are saved: run it again to go on." if args.action is _reproduce else ""

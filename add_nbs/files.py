@@ -6,28 +6,64 @@
 __all__ = ['open_atomically', 'write_atomically']
 
 # %% ../nbs/internals/core/02_files.ipynb #0d7db796
+import errno
 import os
+import stat
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-# %% ../nbs/internals/core/02_files.ipynb #0714ef4d
+# %% ../nbs/internals/core/02_files.ipynb #550f411f
+def _take_permissions(new: Path, old: os.stat_result) -> None:
+    if hasattr(os, "chown"):
+        for owner, group in [(-1, old.st_gid), (old.st_uid, -1)]:
+            with suppress(OSError):  # not everyone may give a file away
+                os.chown(new, owner, group)
+    with suppress(OSError):  # not every file system has modes
+        new.chmod(stat.S_IMODE(old.st_mode))
+
+
 @contextmanager
-def open_atomically(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO[Any]]:
-    """A new file that takes the place of `path` only if the block ends well. Creates its folder if needed."""
-    path = path.resolve()  # write through a link, and do not replace it
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+def _replacing(path: Path, mode: str, options: dict[str, Any]) -> Iterator[IO[Any]]:
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+    temporary, old = path.with_name(f".{uuid.uuid4().hex}.tmp"), path.stat() if path.exists() else None
     try:
+        temporary.touch(0o600 if old else 0o666, exist_ok=False)
         with temporary.open(mode, **options) as file:
+            if old:
+                _take_permissions(temporary, old)
             yield file
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):  # it is gone, or was never made
+            temporary.unlink()
+
+# %% ../nbs/internals/core/02_files.ipynb #07509aeb
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def open_atomically(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO[Any]]:
+    """A new file that takes the place of `path` only if the block ends well. Creates its folder if needed."""
+    ours = True  # whether an error comes from this file, and not from other work in the block
+    try:
+        special, real = (
+            path.exists() and not path.is_file(),
+            Path(os.path.realpath(path)),
+        )  # a link stays a link
+        with path.open(mode, **options) if special else _replacing(real, mode, options) as file:
+            ours = False
+            yield file
+            ours = True
+    except OSError as error:
+        if ours or (error.errno in _NO_ROOM and not error.filename):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
 
 
 def write_atomically(path: str | Path, content: str | bytes) -> Path:

@@ -126,6 +126,28 @@ def test_workers_with_other_code_are_refused(client, cluster):
         client.run(pretend, False)
 
 
+def test_a_worker_on_another_python_is_named_as_that(client):
+    def pretend(other):
+        import sys
+        from types import SimpleNamespace
+
+        from add_nbs.experiments.harness import cluster
+        from add_nbs.fingerprints import code_digest
+
+        cluster.sys = SimpleNamespace(version_info=SimpleNamespace(major=3, minor=99)) if other else sys
+        cluster.code_digest = (lambda module: "other") if other else code_digest  # as its syntax trees differ
+
+    client.run(pretend, True)
+    try:
+        with pytest.raises(
+            UserError, match=r"runs Python 3\.99, and this computer runs Python 3\."
+        ) as caught:
+            Cluster(client.scheduler.address)
+        assert "add-nbs code" not in str(caught.value)
+    finally:
+        client.run(pretend, False)
+
+
 def test_a_worker_that_dies_mid_run_changes_no_number(client, cluster, tmp_path, monkeypatch):
     profile = load_profile("quick", tiny_settings(tmp_path, **SMALL, **{"add.splits": "8"}))
     fits, tables = resnet_fits(profile, "diabetes", "add", "paper"), {"diabetes": load_table("diabetes")}

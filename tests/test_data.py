@@ -37,7 +37,9 @@ def cached(monkeypatch, tmp_path):
 @pytest.fixture
 def server(cached, monkeypatch):
     """A local server in place of the download address, with downloads allowed."""
-    state = SimpleNamespace(requests=[], status=200, body=TOY, length=None, silent=False, drops=0)
+    state = SimpleNamespace(
+        requests=[], status=200, body=TOY, length=None, silent=False, drops=0, midway=False
+    )
     finished = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
@@ -46,12 +48,12 @@ def server(cached, monkeypatch):
             if state.silent:
                 finished.wait()
                 return
-            if len(state.requests) <= state.drops:
+            if (dropped := len(state.requests) <= state.drops) and not state.midway:
                 return
             self.send_response(state.status)
             self.send_header("Content-Length", str(state.length or len(state.body)))
             self.end_headers()
-            self.wfile.write(state.body)
+            self.wfile.write(state.body[:10] if dropped else state.body)
 
         def log_message(self, *_):
             pass
@@ -97,8 +99,9 @@ def test_a_bad_download_is_tried_three_times_and_leaves_nothing(server, cached, 
     assert len(server.requests) == 3 and not list(cached.parent.glob("*"))
 
 
-def test_a_dropped_connection_is_tried_again(server, cached, capfd):
-    server.drops = 2
+@pytest.mark.parametrize("midway", [False, True])
+def test_a_dropped_connection_is_tried_again(server, cached, capfd, midway):
+    server.drops, server.midway = 2, midway
     assert_array_equal(load_uci("toy")[1], [3.25, 6.25, 9.25])
     assert len(server.requests) == 3 and list(cached.parent.iterdir()) == [cached]
     assert capfd.readouterr() == ("", "") and not sys.modules["pooch"].get_logger().disabled

@@ -89,11 +89,10 @@ def test_a_text_column_is_encoded():
 
 
 def test_missing_cells_are_named_or_counted():
-    for value, word in [(np.nan, "NaN"), (np.inf, "inf")]:
-        x = X.copy()
-        x[7, 1] = value
-        with pytest.raises(UserError, match=f"{word} in row 7, column 1"):
-            tiny().fit(x, Y)
+    x = X.copy()
+    x[2, 0], x[7, 1] = np.nan, np.inf
+    with pytest.raises(UserError, match="inf in row 7, column 1"):
+        tiny().fit(x, Y)
     with pytest.raises(UserError, match="y is missing.*row 3"):
         tiny().fit(FRAME, pd.Series(Y, dtype="Float64").mask(np.arange(100) == 3))
     gaps = FRAME.astype("Float64")
@@ -184,7 +183,7 @@ def test_no_global_state_changes():
     try:
         before = torch.get_rng_state(), np.random.get_state()[1:3]
         for prior in ("ard-add", "horseshoe"):
-            tiny(prior=prior, random_state=None, members=2, n_jobs=2).fit(X, Y).predict_dist(X).sample(2)
+            tiny(prior=prior, members=2, n_jobs=2).fit(X, Y).predict_dist(X).sample(2)
         assert torch.equal(before[0], torch.get_rng_state()) and torch.get_num_threads() == 2
         np.testing.assert_equal(before[1], np.random.get_state()[1:3])
     finally:

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..errors import UserError, require_count
+from .inputs.seeds import as_generator
 from .predictor import MOST_EXPONENT, Predictor
 from .targets.mixtures import CountMixture, LogNormalMixture, StudentMixture
 from ..mixture import Mixture
@@ -28,7 +29,7 @@ MIXTURES |= {"log-normal": LogNormalMixture, "count": CountMixture}
 class PredictiveDistribution:
     """The distribution of the target for each of n rows, in the target's units."""
 
-    def __init__(self, predictor: Predictor, x: np.ndarray, threads: int = 1) -> None:
+    def __init__(self, predictor: Predictor, x: Any, threads: int = 1) -> None:
         self._predictor, self._x, self._threads = predictor, x, threads
         self._known: np.ndarray | None = None
 
@@ -118,10 +119,10 @@ class PredictiveDistribution:
         lower, upper = self._each(of_counts) if counts else self.quantile([(1 - level) / 2, (1 + level) / 2])
         return lower, upper
 
-    def sample(self, k: int = 1, random_state: int | None = 0) -> np.ndarray:
+    def sample(self, k: int = 1, random_state: Any = 0) -> np.ndarray:
         """`k` draws of each row's target, (k, n), independent between rows. None gives new draws each time."""
         require_count("k", k)
-        picks, noise = np.random.default_rng(random_state).spawn(2)
+        picks, noise = as_generator(random_state).spawn(2)
 
         def draws(mixture: Any, _: slice) -> np.ndarray:
             rows = np.arange(mixture[0].shape[1])

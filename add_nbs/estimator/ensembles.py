@@ -26,6 +26,7 @@ from .scaling import CELLS_PER_PIECE, mean_and_scale, settle_noise, standardise 
 from .weighing import draws_for, weigh
 from ..fingerprints import derive_seed
 from ..networks.likelihoods import DEGREES, CountNoise, GaussianNoise, Likelihood, StudentNoise
+from ..training.progress import progress_bar
 from ..training.schedules import TrainingSet
 from ..training.threads import GRACE, T, side_by_side  # noqa: F401
 
@@ -185,7 +186,7 @@ def fit_ensemble(
     for_noise = replace(design, reads=n_plain)
 
     steps = sum(sum(each.stages()) for each in [*designs, *[noise_design(design)] * (noise != "constant")])
-    with tqdm(desc="training", total=steps, unit="step", unit_scale=True, disable=not verbose) as bar:
+    with progress_bar("training", steps, verbose) as bar:
         crew, draws, temperature = _Members(designs, seed, threads, progress := _Progress(bar)), None, 1.0
         fitted = crew.shape(
             TrainingSet(data.x[unseen:], data.y[unseen:], data.weights[unseen:]), _likelihood(scaling, known)

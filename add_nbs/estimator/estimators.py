@@ -19,7 +19,6 @@ import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
@@ -34,9 +33,13 @@ from add_nbs.estimator.doubts import (
     stray_rows,
     wild_values,
 )
-from .encoding import DataWarning, Encoder
+from .encoding import DataWarning, Encoder, warn_of_cells
 from .ensembles import Choices, fit_ensemble
 from .features import RAMPS
+from .inputs.memory import require_memory
+from .inputs.rows import encoded
+from .inputs.seeds import as_generator, as_random_state
+from .inputs.weights import noise_factor, row_weights
 from .members import ESTIMATOR_PRIORS, Design, default_schedule, line_up
 from .model_files import build_hyperprior, describe_hyperprior, read_model, write_model
 from .pilot import choose_design, thorough_design, try_likelihoods
@@ -59,6 +62,7 @@ from ..sampling.chains import Plan
 from ..sampling.gibbs import can_sample, ladder
 from ..sampling.model import HYPERPRIOR
 from ..tables.columns import counted
+from ..training.host import usual_settings
 from ..training.threads import one_torch_thread
 from ..training.train import choose_device
 
@@ -85,22 +89,23 @@ def _target(y: Any, n_rows: int) -> np.ndarray:
     return y
 
 
-def _weights(sample_weight: Any, n_rows: int) -> np.ndarray:
-    weights = np.ones(n_rows) if sample_weight is None else np.asarray(sample_weight, dtype=float)
-    weights = np.full(n_rows, weights) if weights.ndim == 0 else weights
-    if weights.shape != (n_rows,):
-        raise UserError(
-            f"sample_weight must have one number for each of the {n_rows} rows, got {weights.shape}"
-        )
-    _require_finite("sample_weight", weights, "Give every row a finite weight.")
-    if weights.min() < 0 or not weights.any():
-        raise UserError("sample_weight must not be negative, and the weights must not all be zero.")
-    if weights.sum() < weights.astype(bool).sum() / 10:
-        remark = (
-            f"sample_weight counts rows, and these add up to {weights.sum():.3g}: the prior will dominate."
-        )
-        warnings.warn(f"{remark} For relative weights, divide them by their mean.", stacklevel=4)
-    return weights
+def _has_gaps(x: np.ndarray) -> bool:
+    if np.isfinite(x).all():
+        return False
+    _require_finite("X", np.where(np.isnan(x), 0, x), "Correct it, or make it NaN, which is filled for you.")
+    return True
+
+
+def _as_frame(x: np.ndarray) -> pd.DataFrame:
+    return pd.DataFrame(x, columns=[f"x{j}" for j in range(x.shape[1])], dtype=float)
+
+
+def _filled(x: np.ndarray, means: np.ndarray) -> np.ndarray:
+    gaps = np.isnan(x)
+    for j in np.flatnonzero(gaps.any(0)):
+        what = f"{counted(int(gaps[:, j].sum()), 'missing cell')} (first in row {gaps[:, j].argmax()})"
+        warn_of_cells(f"x{j}", "missing", gaps[:, j], f"filled {what} with the mean in training")
+    return np.where(gaps, means, x)
 
 # %% ../../nbs/estimator/16_estimators.ipynb #464a92e2
 class _Arguments(BaseEstimator):
@@ -126,11 +131,12 @@ class _Arguments(BaseEstimator):
     device : "cpu", "cuda" or "auto". The fitted model always predicts on the CPU.
     n_jobs : how many members train at once, and how many threads predict. -1 is one per core. None is 1 for
         training, and torch's number of threads for predicting. It changes no result.
-    random_state : a seed or a numpy RandomState. None gives a new model each time.
-    verbose : whether to show a progress bar on standard error.
+    random_state : a seed, or a numpy Generator or RandomState. None draws from numpy's global stream.
+    verbose : whether to show progress on standard error: a bar on a terminal, and elsewhere a line a minute.
     inference : "auto", "variational" or "sampled"
         "auto" samples tables of up to 2,000 rows, unless another argument asks for variational training: a
         batch size, a learning rate, under 1,000 steps, the torch engine, or a log-uniform or custom hyper-prior.
+        Nor does it sample rows whose weights count them over 100 times each.
     warm_start : whether a sampled fit goes on from the last one, in a third of the steps. Pass all the rows.
     likelihood : "auto", "gaussian", "student-t", "log-normal" or "count" (negative binomial). For regression only.
         "auto" chooses by short trials on held-out rows. A known noise is Gaussian, and only the Gaussian and the
@@ -187,6 +193,11 @@ class _Arguments(BaseEstimator):
         self.inference, self.warm_start = inference, warm_start
         self.likelihood, self.effort = likelihood, effort
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
 # %% ../../nbs/estimator/16_estimators.ipynb #062e30b6
 class _Effort(NamedTuple):
     steps: float  # a factor, for variational training
@@ -201,7 +212,16 @@ _EFFORTS = {"fast": _Effort(0.15, 1, 0.1, 1), "default": _Effort(1, 1, 1, 1), "b
 class _Designed(_Arguments):
     def check_arguments(self) -> None:
         """Refuse a bad choice of model, schedule or device now, before there is any data. `fit` does so too."""
-        self._request(self._design(2, 2 if self.task == "classification" else None), 2, 1)
+        design = self._design(2, 2 if self.task == "classification" else None)
+        self._check_size(design, self._request(design, 2, 1), 2, 1)
+
+    def _check_size(self, design: Design, request: Request | None, n_rows: int, n_in: int) -> None:
+        if request:
+            width, depth = default_size(n_rows, n_in)
+            require_memory(n_in, request.width or width, request.depth or depth, request.chains)
+        else:
+            depth = max(each.depth for each in line_up(design, min(int(self.members), 5), n_in))
+            require_memory(n_in, design.width, depth, device=design.device)
 
     def _design(self, n_rows: int, n_classes: int | None) -> Design:
         require_choice("prior", self.prior, ESTIMATOR_PRIORS)
@@ -276,8 +296,11 @@ class _Designed(_Arguments):
         return replace(request, width=width, depth=depth) if can_sample(hyperprior) else None
 
 # %% ../../nbs/estimator/16_estimators.ipynb #6d0297f0
+_MOST_SAMPLED_WEIGHT = 100  # on average. Heavier rows make a posterior too narrow for a chain to find.
+
+
 class _Fitting(_Designed):
-    def _inputs(self, X: Any, fitting: bool = False) -> np.ndarray:
+    def _inputs(self, X: Any, fitting: bool = False) -> Any:
         if fitting:
             self.encoder_ = Encoder.fit(X) if isinstance(X, pd.DataFrame) else None
             validate_data(self, X, skip_check_array=True)
@@ -287,8 +310,13 @@ class _Fitting(_Designed):
             ready = not fitting and type(X) is np.ndarray and X.dtype in as_given and X.size > 0
             ready = ready and X.shape[1:] == (self.n_features_in_,) and not hasattr(self, "feature_names_in_")
             x = X if ready else validate_data(self, X, reset=fitting, dtype=as_given, ensure_all_finite=False)
-            _require_finite("X", x, "Fill or drop it, or pass a DataFrame, whose gaps are filled for you.")
-            return x
+            if not _has_gaps(x):
+                return x
+            if not fitting:
+                return _filled(x, getattr(self, "estimators_", [self])[0].predictor_.x_mean.numpy())
+            self.encoder_ = Encoder.fit(X := _as_frame(x))
+        elif not hasattr(self, "feature_names_in_") and self.encoder_.columns[0] == "x0":
+            X = np.asarray(X) if isinstance(X, pd.DataFrame) else X  # an array had no names to match
         if not isinstance(X, pd.DataFrame):
             array = check_array(
                 X, dtype=None if isinstance(X, np.ndarray) else object, ensure_all_finite=False
@@ -297,7 +325,7 @@ class _Fitting(_Designed):
             X = pd.DataFrame(array, columns=self.encoder_.columns).infer_objects()
         if not len(X):
             raise UserError("X has no rows.")
-        return self.encoder_.transform(X)
+        return self.encoder_.transform(X) if fitting else encoded(self.encoder_, X)
 
     def _doubt(
         self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, numbers: np.ndarray, sampled: bool
@@ -305,10 +333,10 @@ class _Fitting(_Designed):
         names = self.encoder_.feature_names if self.encoder_ else [f"x{i}" for i in range(x.shape[1])]
         columns, regression = [*zip(map(repr, names), x.T, strict=True)], self.task == "regression"
         self.doubts_ += repeated_rows(x, y) + wild_values(columns, numbers)
-        if sampled and regression and isinstance(self.noise, str):
+        if (sampled or len(x) <= MOST_ROWS) and regression and isinstance(self.noise, str):
             self.doubts_ += heavy_weights(weights)
         for doubt in self.doubts_:
-            warnings.warn(doubt, DataWarning, stacklevel=4)
+            warnings.warn(doubt, DataWarning, stacklevel=5)
         if regression:
             self.doubts_ += few_rows(len(x), sampled, known_noise=not isinstance(self.noise, str))
 
@@ -375,7 +403,7 @@ class _Fitting(_Designed):
         n_classes: int | None,
         earlier: tuple[object, int],
     ) -> Self:
-        weights = _weights(sample_weight, len(x))
+        weights, relative = row_weights(sample_weight, len(x))
         self.check_arguments()
         require_support(self.likelihood, np.where(weights > 0, y, 1))
         numbers = np.flatnonzero(weights)
@@ -386,22 +414,37 @@ class _Fitting(_Designed):
         if len(x) < 2:
             raise UserError("There is only 1 sample to learn from: at least two rows are needed.")
         design, noise = self._design(len(x), n_classes), "constant" if n_classes else self.noise
-        rng = np.random.RandomState() if self.random_state is None else check_random_state(self.random_state)
+        rng = as_random_state(self.random_state)
         request, table = self._request(design, *x.shape), (x, y, weights)
+        if self.inference == "auto" and weights.mean() > _MOST_SAMPLED_WEIGHT:
+            request = None
+        self._check_size(design, request, *x.shape)
         how = noise, int(rng.randint(2**31)), joblib.effective_n_jobs(self.n_jobs), self.verbose
         self._doubt(*table, numbers, request is not None)
         predictor = self._sample(request, table, how, earlier) if request else self._train(design, table, how)
+        if relative and not n_classes and isinstance(noise, str):
+            predictor.widen_noise(noise_factor(predictor, *table))
         if self.no_signal_:
-            warnings.warn(self.no_signal_, DataWarning, stacklevel=3)
+            warnings.warn(self.no_signal_, DataWarning, stacklevel=4)
         groups = np.arange(x.shape[1]) if self.encoder_ is None else self.encoder_.groups
         with one_torch_thread():
             self.relevance_ = relevance(predictor, x, weights, groups, self.n_features_in_)
         self.input_range_ = np.array([x.min(0), x.max(0)], float)
         self.n_parameters_ = sum(p.numel() for p in predictor.parameters())
         self.n_rows_, self.target_name_ = len(x), None if name is None else str(name)
-        self.predictor_ = predictor
+        self.predictor_, self._fitted_with = predictor, self._as_given()
         self.metadata_: dict[str, Any] = {}
         return self
+
+    def _as_given(self) -> dict[str, Any]:
+        """The arguments that the account of a fit quotes. `set_params` may change them afterwards."""
+        noise = self.noise if isinstance(self.noise, str) else float(self.noise)
+        return {"prior": self.prior, "noise": noise, "prune": bool(self.prune)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "predictor_" in state and "_fitted_with" not in state:  # as in a pickle of release 0.1
+            self._fitted_with = self._as_given()
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "predictor_")
@@ -412,7 +455,7 @@ class _Fitting(_Designed):
             delattr(self, name)  # so that a fit that fails leaves no mixture of old and new
         return earlier
 
-    def _checked(self, X: Any) -> np.ndarray:
+    def _checked(self, X: Any) -> Any:
         check_is_fitted(self)
         return self._inputs(X)
 
@@ -476,7 +519,8 @@ class _Findings(_Fitting):
         check_is_fitted(self)
         columns = self.encoder_.columns if self.encoder_ else [f"x{i}" for i in range(self.n_features_in_)]
         found: dict[str, Any] = dict(task=self.task, target=self.target_name_, rows=self.n_rows_)
-        found |= dict(prior=self.prior, members=len(self.members_), depth=self.depth_, widths=self.widths_)
+        found |= dict(prior=self._fitted_with["prior"], members=len(self.members_))
+        found |= dict(depth=self.depth_, widths=self.widths_)
         relevance = dict(zip(columns, self.relevance_.tolist(), strict=True))
         found |= dict(n_parameters=self.n_parameters_, relevance=relevance) | self._extras()
         found |= dict(likelihood=self.likelihood_, no_signal=getattr(self, "no_signal_", ""))
@@ -501,7 +545,7 @@ class _Findings(_Fitting):
         return [
             f"Networks sampled: {found['draws']}, by {counted(found['members'], 'chain')}.{agreement}",
             f"Each has {counted(net.depth, 'hidden layer')} of {net.width} units."
-            + needed * bool(self.prune),
+            + needed * self._fitted_with["prune"],
             *mixing(found["rhat"]),
         ]
 
@@ -518,12 +562,12 @@ class _Findings(_Fitting):
 
         target = f" of {found['target']}" if found["target"] else ""
         scale = {"log-normal": ", on the logarithm", "count": " dispersion"}.get(found["likelihood"], "")
-        known = "" if isinstance(self.noise, str) else f", given as {self.noise:g}"
+        known = "" if isinstance(noise := self._fitted_with["noise"], str) else f", given as {noise:g}"
         classes = some([*map(str, found.get("classes", []))])
         return "\n".join(
             [
                 *filter(None, [found["no_signal"]]),
-                f"{self.task.capitalize()}{target} from {self.n_rows_:,} rows, with the {self.prior} prior.",
+                f"{self.task.capitalize()}{target} from {self.n_rows_:,} rows, with the {found['prior']} prior.",
                 *self._size_in_words(found),
                 f"Inputs by relevance: {some(used)}.",
                 f"Hardly or not used: {some(unused)}.",
@@ -541,6 +585,7 @@ _ARRAYS = ("relevance_", "classes_", "feature_names_in_", "input_range_")
 
 
 class _BNN(_Findings):
+    @usual_settings()
     def to_torch(self) -> Predictor:
         """A module of the pruned networks or the draws, from raw inputs to what `predict` or `predict_proba` gives.
 
@@ -549,6 +594,7 @@ class _BNN(_Findings):
         check_is_fitted(self)
         return copy.deepcopy(self.predictor_).requires_grad_(False)
 
+    @usual_settings()
     def to_onnx(self, path: str | Path) -> Path:
         """Write one ONNX file, from the inputs of `to_torch` to `mean` and `std`, or to `probabilities`."""
         check_is_fitted(self)
@@ -566,7 +612,7 @@ class _BNN(_Findings):
         arguments |= {"device": str(self.device)}
         if isinstance(self.hyperprior, HyperPrior):
             arguments["hyperprior"] = describe_hyperprior(self.hyperprior)
-        if isinstance(self.random_state, np.random.RandomState):
+        if not isinstance(arguments["random_state"], int):
             arguments["random_state"] = None
         encoder = self.encoder_ and self.encoder_.to_dict()
         record = {"task": self.task, "arguments": arguments, "encoder": encoder}
@@ -576,7 +622,7 @@ class _BNN(_Findings):
         arrays = {name: _array_record(getattr(self, name)) for name in _ARRAYS if hasattr(self, name)}
         found = {name: getattr(self, name) for name in _FOUND} | {"doubts_": getattr(self, "doubts_", [])}
         found["no_signal_"] = getattr(self, "no_signal_", "")
-        return record | {"found": found, "arrays": arrays}
+        return record | {"found": found, "arrays": arrays, "fitted_with": self._fitted_with}
 
 
 def _array_record(array: np.ndarray) -> dict[str, Any]:
@@ -602,8 +648,9 @@ class BNNRegressor(RegressorMixin, _BNN):
         tags.target_tags.multi_output = True
         return tags
 
+    @usual_settings()
     def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit to a table and numeric targets. A row of weight 2 counts as two rows.
+        """Fit to a table and numeric targets. Whole-number weights count rows, and any others are relative.
 
         If `y` is (rows, targets), with two or more, each target gets a fit of its own in `estimators_`.
         Every prediction then has a last axis of targets, and attributes such as `depth_` are lists.
@@ -625,9 +672,9 @@ class BNNRegressor(RegressorMixin, _BNN):
     def _check_table(self, X: Any, sample_weight: Any) -> int:
         """Check all that several targets share, and count the rows."""
         self.check_arguments()
-        return len(_weights(sample_weight, len(self._inputs(X, fitting=True))))
+        return len(row_weights(sample_weight, len(self._inputs(X, fitting=True)))[0])
 
-    def _distribution(self, x: np.ndarray) -> PredictiveDistribution:
+    def _distribution(self, x: Any) -> PredictiveDistribution:
         if parts := getattr(self, "estimators_", None):
             return several.SeveralDistributions({p.target_name_: p._distribution(x) for p in parts})
         return PredictiveDistribution(self.predictor_, x, self._threads())
@@ -648,6 +695,7 @@ class BNNRegressor(RegressorMixin, _BNN):
         """The ends of the central interval that holds each row's target with probability `level`."""
         return self._distribution(self._checked(X)).interval(level)
 
+    @usual_settings()
     def sample_functions(self, X: Any, k: int = 1, random_state: Any = 0) -> np.ndarray:
         """`k` whole functions from the posterior, without noise: (k, rows). One seed gives the same ones at any X.
 
@@ -655,7 +703,7 @@ class BNNRegressor(RegressorMixin, _BNN):
         """
         x = self._checked(X)
         require_count("k", k)
-        functions = self.predictor_.functions(k, np.random.default_rng(random_state))
+        functions = self.predictor_.functions(k, as_generator(random_state))
         return self.predictor_.in_pieces(lambda rows, _: functions(rows).swapaxes(0, 1), x).swapaxes(0, 1)
 
     def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
@@ -678,6 +726,7 @@ class BNNClassifier(ClassifierMixin, _BNN):
     __doc__ = _Arguments.__doc__
     task = "classification"
 
+    @usual_settings()
     def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit to a table and labels of any kind, in two or more classes."""
         earlier = self._forget()
@@ -722,7 +771,7 @@ def _assembled(predictor: Any, record: dict[str, Any]) -> Any:
         several.gather(model, parts)
         model.metadata_ = record["found"]["metadata_"]
         return model
-    model.predictor_ = predictor
+    model.predictor_, model._fitted_with = predictor, record.get("fitted_with") or model._as_given()
     model.encoder_ = record["encoder"] and Encoder.from_dict(record["encoder"])
     vars(model).update({name: record["found"][name] for name in _FOUND})
     model.no_signal_ = record["found"].get("no_signal_", "")
@@ -731,6 +780,7 @@ def _assembled(predictor: Any, record: dict[str, Any]) -> Any:
     return model
 
 
+@usual_settings()
 def load(path: str | Path) -> BNNRegressor | BNNClassifier:
     """The model that `save` or `add-nbs fit` wrote. Opening a file runs none of its content."""
     try:

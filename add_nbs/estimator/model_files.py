@@ -8,6 +8,7 @@ __all__ = ['FORMAT', 'VERSION', 'describe_hyperprior', 'build_hyperprior', 'writ
 # %% ../../nbs/estimator/19_model_files.ipynb #dd814f69
 import hashlib
 import json
+import stat
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -147,6 +148,29 @@ def _restore_all(record: dict[str, Any], tensors: dict[str, Tensor]) -> Predicto
     return _restore(record, tensors)
 
 
+def _in_order(content: bytes) -> bytes:
+    """The same file, with the keys of its header sorted."""
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header + content[end:]
+
+
+def _require_readable(path: Path) -> None:
+    """safetensors would call any file that it cannot open missing."""
+    try:
+        if not stat.S_ISREG(mode := path.stat().st_mode):
+            what = "a folder" if stat.S_ISDIR(mode) else "not a regular file"
+            raise DataError(f"{path} is {what}. Name a model file that `save` or `add-nbs fit` wrote.")
+        path.open("rb").close()
+    except FileNotFoundError as error:
+        raise DataError(
+            f"There is no model file {path}. Check the name, or make one with `add-nbs fit`."
+        ) from error
+    except OSError as error:
+        raise DataError(f"The model file {path} cannot be read: {error.strerror}.") from error
+
+
 def write_model(path: str | Path, predictor: Predictor | SeveralPredictors, record: dict[str, Any]) -> Path:
     """Write a predictor and a JSON record about it, atomically."""
     tensors = {
@@ -157,13 +181,12 @@ def write_model(path: str | Path, predictor: Predictor | SeveralPredictors, reco
     }
     text = json.dumps({"networks": _all_networks(predictor), **record})
     metadata = {"format": FORMAT, "version": str(VERSION), "record": text, "sha256": _checksum(text, tensors)}
-    return write_atomically(path, safetensors.torch.save(tensors, metadata))
+    return write_atomically(path, _in_order(safetensors.torch.save(tensors, metadata)))
 
 
 def read_model(path: str | Path) -> tuple[Predictor | SeveralPredictors, dict[str, Any]]:
-    """What `write_model` wrote. A missing, foreign, newer or damaged file raises `DataError`."""
-    if not Path(path).is_file():
-        raise DataError(f"There is no model file {path}. Check the name, or make one with `add-nbs fit`.")
+    """What `write_model` wrote. A missing, unreadable, foreign, newer or damaged file raises `DataError`."""
+    _require_readable(Path(path))
     damaged = "Copy it again from where it came, or fit the model again."
     try:
         with safe_open(path, "pt") as file:
@@ -175,6 +198,8 @@ def read_model(path: str | Path) -> tuple[Predictor | SeveralPredictors, dict[st
                     f"{path} has format {version}, and this release reads up to {VERSION}. Upgrade add-nbs."
                 )
             tensors = {name: file.get_tensor(name) for name in list(file.keys())}
+    except OSError as error:
+        raise DataError(f"The model file {path} cannot be read: {error}.") from error
     except SafetensorError as error:
         if Path(path).suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
             raise DataError(

@@ -23,6 +23,7 @@ from .serving.frozen import FrozenMembers
 from ..networks.base import BayesianNetwork, require_width
 from ..networks.likelihoods import DEGREES, Categorical
 from ..networks.resnet import BayesResNet
+from ..training.host import usual_settings
 from ..training.schedules import Check, go_on
 from ..training.threads import one_torch_thread, side_by_side
 
@@ -222,7 +223,8 @@ class Predictor(_Answers):
     def frozen(self) -> Self:
         """A twin that answers fast, and has no gradients. It keeps the weights that its first call found."""
         if self not in _KERNELS:
-            _KERNELS[self] = self._kernels()
+            with usual_settings():
+                _KERNELS[self] = self._kernels()
         twin = copy.copy(self)
         for name, compiled in _KERNELS[self].items():
             vars(twin)[name] = partial(_through, compiled, getattr(self, name))
@@ -230,18 +232,40 @@ class Predictor(_Answers):
             vars(twin)["_numbers_per_row"] = lambda: max(compiled.numbers_per_row, self.x_mean.numel() * 4)
         return twin
 
+    @torch.no_grad()
+    def widen_noise(self, factor: float) -> None:
+        """Multiply the scale of a regression's noise by `factor`."""
+        if self.noise is not None:
+            self.noise.get_parameter("last.bias")[0, 1] += 2 * np.log(factor)
+        for net in self.nets():
+            net.get_parameter("likelihood.log_variance").add_(2 * np.log(factor))
+        _KERNELS.pop(self, None)
+
     def _numbers_per_row(self) -> int:
         # Each draw has its own units, but all share the inputs. So many inputs need not make the pieces tiny.
         widest = max(max(p.shape[-1], min(max(p.shape), 128)) for p in self.parameters())
         return max(self.counts) * max(widest, len(self.members))
 
-    def in_pieces(self, function: Any, x: np.ndarray, threads: int = 1) -> np.ndarray:
-        """`function(rows, their place in x)` on a few rows at a time, joined along the first axis."""
-        size = max(1, 2**17 // self._numbers_per_row() // 32) * 32
+    @usual_settings()
+    def in_pieces(self, function: Any, x: Any, threads: int = 1) -> np.ndarray:
+        """`function(rows, their place in x)` on a few rows at a time, joined along the first axis.
 
+        `x` is an array, or yields arrays of consecutive rows.
+        """
+        size = max(1, 2**17 // self._numbers_per_row() // 32) * 32
+        if isinstance(x, np.ndarray):
+            return self._in_pieces(function, x, 0, size, threads)
+        answers, done = [], 0
+        for block in x:  # its rows are long, and the calls would cost more than so few of them
+            answers.append(self._in_pieces(function, block, done, 4 * size, threads))
+            done += len(block)
+        return np.concatenate(answers)
+
+    def _in_pieces(self, function: Any, x: np.ndarray, before: int, size: int, threads: int) -> np.ndarray:
         def answer(start: int) -> np.ndarray:
+            rows = torch.from_numpy(x[start : start + size].copy())  # of any layout, and perhaps read-only
             with torch.no_grad():
-                return np.asarray(function(torch.tensor(x[start : start + size]), slice(start, start + size)))
+                return np.asarray(function(rows, slice(before + start, before + start + len(rows))))
 
         def fill(start: int, _: Check = go_on) -> None:
             joined[start : start + size] = answer(start)

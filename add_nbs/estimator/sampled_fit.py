@@ -26,6 +26,7 @@ from ..priors.hyperpriors import HyperPrior
 from ..sampling.chains import Draws, Plan, sample
 from ..sampling.gibbs import Ladder
 from ..sampling.model import HYPERPRIOR, NOISE, Model, Network
+from ..training.progress import progress_bar
 from ..training.schedules import TrainingSet
 from ..training.threads import one_torch_thread
 
@@ -254,7 +255,7 @@ def fit_sampled(
     if old := _settled(earlier, request, (x, y, weights), likelihoods):
         likelihood, rivals = old.likelihood, []
         noise = noise if noise != "auto" else "input-dependent" if old.noise_varies else "constant"
-    with tqdm(desc="sampling", total=0, unit="step", unit_scale=True, disable=not verbose) as bar:
+    with progress_bar("sampling", 0, verbose) as bar:
         run = partial(_run, bar, threads)
         trials = _Trials(request, (x, y, weights), run, derive_seed(seed, "noise"))
         likelihood = trials.likelihood(rivals, str(noise)) if rivals else likelihood

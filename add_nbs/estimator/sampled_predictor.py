@@ -50,6 +50,9 @@ class SampledPredictor(Predictor):
     def _kernels(self) -> dict[str, Any]:
         return {"_run": FrozenDraws(self.network, self.theta.flatten(0, 1))}
 
+    def widen_noise(self, factor: float) -> None:
+        self.precision /= factor**2
+
     def _described(self, f: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
         squares = self.y_scale**2 / precision[:, None]
         return self.y_mean + self.y_scale * f[..., 0], squares * log_noise_factor(

@@ -29,7 +29,8 @@ def _pieces(
     size = max(1, CELLS_PER_PIECE // (width or values[0].size))
     for start in range(0, len(values if rows is None else rows), size):
         at = slice(start, start + size)
-        yield at, values[at].astype(float) if rows is None else values[rows[at]].astype(float, copy=False)
+        piece = values[at if rows is None else rows[at]]
+        yield at, piece.astype(float, "C", copy=rows is None)  # the order of a sum follows the layout
 
 
 @threadpool_limits.wrap(1, "blas")  # or the last bit, and so the model, would depend on the number of cores

@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import torch
 
+from .host import usual_settings
 from .schedules import Check
 
 # %% ../../nbs/internals/core/05_threads.ipynb #67398228
@@ -44,7 +45,7 @@ def side_by_side(tasks: Sequence[Callable[[Check], T]], threads: int = 1) -> lis
 
     def work() -> None:
         try:
-            with one_torch_thread():
+            with one_torch_thread(), usual_settings():
                 for number, task in waiting:
                     check()
                     results[number] = task(check)

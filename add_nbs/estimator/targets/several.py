@@ -19,12 +19,12 @@ import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import clone
-from sklearn.utils import check_random_state
 from torch import Tensor, nn
 
 from ...errors import UserError
 from ..distribution import PredictiveDistribution
 from ..encoding import DataWarning
+from ..inputs.seeds import as_generator, as_random_state
 from ..predictor import Predictor
 from ...tables.columns import listing
 
@@ -87,7 +87,7 @@ class SeveralPredictors(nn.Module):
         """A twin of the targets' own frozen twins."""
         return SeveralPredictors([predictor.frozen() for predictor in self.targets])
 
-    def in_pieces(self, function: Any, x: np.ndarray, threads: int = 1) -> np.ndarray:
+    def in_pieces(self, function: Any, x: Any, threads: int = 1) -> np.ndarray:
         """As for one target, in pieces that suit the largest of the predictors."""
         return max(self.targets, key=lambda predictor: predictor._numbers_per_row()).in_pieces(
             function, x, threads
@@ -148,9 +148,9 @@ class SeveralDistributions(PredictiveDistribution):
         lower, upper = np.stack([each.interval(level) for each in self._parts], -1)
         return lower, upper
 
-    def sample(self, k: int = 1, random_state: int | None = 0) -> np.ndarray:
+    def sample(self, k: int = 1, random_state: Any = 0) -> np.ndarray:
         """`k` draws, (k, n, targets), independent between rows and targets. None gives new draws each time."""
-        seeds = np.random.default_rng(random_state).integers(2**62, size=len(self._parts)).tolist()
+        seeds = as_generator(random_state).integers(2**62, size=len(self._parts)).tolist()
         return np.stack([each.sample(k, seed) for each, seed in zip(self._parts, seeds, strict=True)], -1)
 
 # %% ../../../nbs/estimator/17_several_targets.ipynb #74ec1b06
@@ -195,7 +195,7 @@ def fit_each(model: Any, X: Any, y: Any, sample_weight: Any, earlier: Sequence[A
     said: set[str] = set()
     with _said_once(said):
         columns = _columns(y, model._check_table(X, sample_weight))
-    rng = np.random.RandomState() if model.random_state is None else check_random_state(model.random_state)
+    rng = as_random_state(model.random_state)
     old, parts = {part.target_name_: part for part in earlier if model.warm_start}, []
     for column in columns:
         part = copy.copy(old[column.name]) if column.name in old else clone(model)

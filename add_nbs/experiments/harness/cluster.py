@@ -10,6 +10,7 @@ import json
 import pickle
 import queue
 import re
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
@@ -32,11 +33,17 @@ def software(module: str) -> dict[str, str]:
     """What decides the numbers that the tasks of `module` give on this computer."""
     modules = ["add_nbs.experiments.harness.cluster", *[module] * module.startswith("add_nbs.")]
     code = "-".join(code_digest(name)[:12] for name in modules)
-    return {"add-nbs code": code} | {name: version(name).partition("+")[0] for name in LIBRARIES}
+    ours = {"Python": f"{sys.version_info.major}.{sys.version_info.minor}", "add-nbs code": code}
+    return ours | {name: version(name).partition("+")[0] for name in LIBRARIES}
 
 
 def require_same(ours: dict[str, str], theirs: dict[str, str], worker: str) -> None:
     """Refuse a worker whose software is not the client's."""
+    if theirs.get("Python", ours["Python"]) != ours["Python"]:  # the same code then has another digest
+        raise UserError(
+            f"The worker {worker} runs Python {theirs['Python']}, and this computer runs Python {ours['Python']}. "
+            f"Start the scheduler and the workers under Python {ours['Python']} too."
+        )
     if gaps := [f"{k} {theirs.get(k)} there and {v} here" for k, v in ours.items() if theirs.get(k) != v]:
         raise UserError(f"The worker {worker} has other software: {'; '.join(gaps)}. {SAME_EVERYWHERE}")
 

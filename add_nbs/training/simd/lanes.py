@@ -12,6 +12,7 @@ __all__ = ['LANES', 'Vector', 'Address', 'Record', 'FLOATS', 'BITS', 'FLUSH_TINY
 import operator
 import platform
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,10 +29,12 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}  # no checks for division by 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. It may not allocate arrays."""
-    exported = function.__module__.startswith("add_nbs.")  # a notebook cell has no file to cache beside
-    if exported:
+    compiled = njit(nogil=True, **_OPTIONS)(function)
+    if function.__module__.startswith("add_nbs."):  # a notebook cell has no file to cache beside
         function.__qualname__ += "_" + code_digest(function.__module__)[:10]
-    return njit(nogil=True, cache=exported, **_OPTIONS)(function)
+        with suppress(RuntimeError):  # numba found no folder that it may write in
+            compiled.enable_caching()
+    return compiled
 
 
 def part(function: Callable[..., Any]) -> Any:
