@@ -4,6 +4,7 @@ import json
 import signal
 import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from add_nbs import BNNRegressor, LogUniform
 from add_nbs.estimator import ensembles, members, scaling
 from add_nbs.estimator.ensembles import mean_and_scale, side_by_side
 from add_nbs.estimator.members import Design, fit_member
-from add_nbs.experiments.speed import large_tables
+from add_nbs.experiments.speed import growth, large_tables
 from add_nbs.training.pruning import Judge
 from add_nbs.training.schedules import Schedule, TrainingSet
 
@@ -43,6 +44,26 @@ def test_each_case_is_stored_as_it_ends(tmp_path, monkeypatch):
     assert case["rmse"] > case["noise"] > 0.8 and case["fit"]["peak_mb"] >= case["fit"]["before_mb"] > 0
     text = page.read_text()
     assert "| 234 | 6 | 1 |" in text and "stale" not in text and text.endswith("below")
+
+
+def test_the_manual_shows_the_stored_growth():
+    record = json.loads((TOP / growth.RESULTS).read_text())
+    page = (TOP / large_tables.PAGE).read_text(encoding="utf-8")
+    assert len(record["pairs"]) == len(growth.PAIRS) and page == growth.updated(page, record)
+
+
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux")
+def test_growth_is_stored_as_ratios(tmp_path, monkeypatch):
+    monkeypatch.setattr(growth, "isolated", lambda name, sizes: growth.costs(sizes))
+    monkeypatch.setattr(growth, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    (page := tmp_path / large_tables.PAGE).parent.mkdir()
+    page.write_text(f"{growth.START}\nstale\n{growth.END}")
+    small = growth.Size(60, 5, 3, 50, {"depth": 1, "width": 2, "steps": 8, "noise": "constant"})
+    [(a, b)] = growth.measure([(small, small._replace(columns=50))], tmp_path)["pairs"]
+    assert (a["features"], b["features"]) == (8, 53) and (tmp_path / growth.RESULTS).exists()
+    ratio, text = b["fit"]["seconds"] / a["fit"]["seconds"], page.read_text()
+    assert "| 5 to **50** |" in text and f": **{ratio:.1f}** |" in text and "stale" not in text
+    assert growth._cost(lambda: np.ones(10**7))["mb"] > 70 > growth._cost(list)["mb"]
 
 
 @pytest.mark.parametrize("rows", [None, np.arange(199, 0, -2)])

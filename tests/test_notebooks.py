@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from nbdev.doclinks import nbglob
 
 TOP = Path(__file__).parents[1]
 NOTEBOOKS = sorted(nbglob(TOP / "nbs", as_path=True))
+PEERS = {"02_contenders": "ngboost", "04_small_data": "ngboost", "06_posterior_check": "numpyro"}
 
 
 @pytest.fixture(scope="session")
@@ -43,6 +45,8 @@ def test_every_notebook_is_run():
 def test_notebook(notebook, run_notebook):
     passed, said = run_notebook(notebook)
     assert passed, said
+    if (peer := PEERS.get(notebook.stem)) and not find_spec(peer):
+        pytest.skip(f"{notebook.stem} ran without its check of {peer}, which is not installed")
 
 
 def test_a_notebook_inherits_nothing_and_a_bad_cell_fails_it(run_notebook, tmp_path):

@@ -59,7 +59,7 @@ jobs:
           activate-environment: true
       - run: uv pip install --resolution ${{ matrix.resolution }} -r pyproject.toml
       - run: uv pip install --no-deps -e .
-      - run: uv pip install pytest hypothesis
+      - run: uv pip install pytest hypothesis openpyxl xlwt
       - name: Install the benchmark's peers, whose tests skip without them
         if: matrix.name == 'newest'
         run: uv pip install jax numpyro pyro-ppl && uv pip install --no-deps bayesian-torch

@@ -443,7 +443,9 @@ class _Fitting(_Designed):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "predictor_" in state and "_fitted_with" not in state:  # as in a pickle of release 0.1
+        if (
+            "predictor_" in state and not {"_fitted_with", "estimators_"} & state.keys()
+        ):  # as in a pickle of release 0.1
             self._fitted_with = self._as_given()
 
     def __sklearn_is_fitted__(self) -> bool:
