@@ -14,6 +14,7 @@ from add_nbs.experiments.harness.settings import load_profile
 
 TOP = Path(__file__).parents[1]
 NOTEBOOKS = sorted(nbglob(TOP / "nbs", as_path=True))
+PEERS = {"02_contenders": "ngboost", "04_small_data": "ngboost", "06_posterior_check": "numpyro"}
 
 
 @pytest.fixture(scope="session")
@@ -57,6 +58,8 @@ def test_notebook(notebook, run_notebook):
         pytest.skip("Triton is not installed")
     passed, said = run_notebook(notebook)
     assert passed, said
+    if (peer := PEERS.get(notebook.stem)) and not find_spec(peer):
+        pytest.skip(f"{notebook.stem} ran without its check of {peer}, which is not installed")
 
 
 def test_a_notebook_inherits_nothing_and_a_bad_cell_fails_it(run_notebook, tmp_path):
