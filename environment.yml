@@ -9,12 +9,12 @@ channels:
 dependencies:
   - python>=3.11,<3.13
   - pip
+  - babel>=2.14
   - jinja2>=3.1
   - joblib>=1.4
   - matplotlib-base>=3.8
   - numba>=0.61
   - numpy>=2.0
-  - openpyxl>=3.1
   - pandas>=2.2
   - pandas<3  # as ngboost needs; otherwise pip would replace it
   - platformdirs>=4
@@ -34,11 +34,13 @@ dependencies:
   - ipykernel
   - jupyterlab
   - mypy
+  - openpyxl>=3.1
   - pytest
   - pytest-xdist
   - ruff
   - setuptools>=77
   - sympy
+  - xlwt
   - pip:
       - arviz-stats>=0.8
       - catboost>=1.2  # a peer in real-tables
@@ -52,4 +54,5 @@ dependencies:
       - onnx  # these three are for `to_onnx`
       - onnxruntime
       - onnxscript
+      - python-calamine>=0.11
       - pytabkit>=1.8  # for RealMLP, a peer in real-tables

@@ -289,3 +289,18 @@ def test_the_report_repeats_the_notes_once(fit, tmp_path):
     fit(houses(), "--report", "pages/report.html")
     page = html.unescape((tmp_path / "pages" / "report.html").read_text("utf-8"))
     assert page.count("Dropped 'id'") == page.count("Encoded 'colour'") == 1
+
+
+@pytest.mark.parametrize("name", ["Total", "Average"])
+def test_a_last_row_of_totals_gets_no_prediction(predict, name):
+    frame = houses()
+    figures = frame[["size", "price"]].agg("sum" if name == "Total" else "mean").round(2)
+    answers, err = predict(pd.concat([frame, pd.DataFrame([{"sold": name, **figures}])]))
+    assert answers["mean"].equals(predict(frame)[0]["mean"]) and "Skipped row 62" in err and name in err
+
+
+def test_a_column_that_is_not_used_may_be_absent(predict):
+    model, frame = load("model"), houses()
+    model.relevance_[model.encoder_.columns.index("zone")] = 0
+    answers, err = predict(frame.drop(columns="zone"), model=model.save("new"))
+    assert answers["mean"].equals(predict(frame.assign(zone=None))[0]["mean"]) and "lacks 'zone'" in err

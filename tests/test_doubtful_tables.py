@@ -7,18 +7,22 @@ from add_nbs.commands.fit_table import fit_table, split_table
 from add_nbs.errors import DataError, UserError
 from add_nbs.tables.reading import read_table
 
+pytestmark = pytest.mark.filterwarnings("ignore::add_nbs.tables.columns.DataWarning")
+
 
 def split(tmp_path, lines):
     (tmp_path / "t.csv").write_text("\n".join(lines))
-    return split_table(read_table(tmp_path / "t.csv"), "y", None)
+    *parts, notes = split_table(table := read_table(tmp_path / "t.csv"), "y", None)
+    return *parts, table.notes + notes
 
 
-@pytest.mark.parametrize("footer, rows", [([], "22"), (["Average,1,19.5"], "22-23")])
-def test_a_row_of_totals_is_refused_whatever_its_label(tmp_path, footer, rows):
-    lines = ["name,x,y", *(f"n{i},{i % 3},{10 + i}" for i in range(20))]
-    assert len(split(tmp_path, [*lines, "large,1,500"])[1]) == 21
+@pytest.mark.parametrize("footer, rows", [([], "22"), (["Rest,1,19"], "22-23")])
+def test_a_row_of_totals_is_skipped_or_if_coarsely_rounded_refused(tmp_path, footer, rows):
+    lines = ["name,x,y", *(f"n{i},{i % 3},{1000 + 100 * i + i % 2}" for i in range(20))]
+    assert len(split(tmp_path, [*lines, "large,1,50000"])[1]) == 21
+    assert len(split(tmp_path, [*lines, "Shops,1,39010", *footer])[1]) == 20 + len(footer)
     with pytest.raises(DataError, match=f"--skip-rows {rows}$"):
-        split(tmp_path, [*lines, "All shops,1,390", *footer])
+        split(tmp_path, [*lines, "Shops,1,39000", *footer])
 
 
 def test_spellings_and_codes_are_remarked_on(tmp_path):

@@ -20,6 +20,8 @@ from add_nbs.estimator.encoding import DataWarning, Encoder
 from add_nbs.tables import layout
 from add_nbs.tables.reading import read_table
 
+pytestmark = pytest.mark.filterwarnings("ignore::add_nbs.tables.columns.DataWarning")
+
 CLEAN = pd.DataFrame(
     {
         "area": [50.5, 61.25, np.nan, 80.0],
@@ -219,7 +221,7 @@ def test_a_time_does_not_take_the_zone_of_the_row_above(read):
     assert hours.tolist() == [13, 14, 0]
 
 
-@pytest.mark.parametrize("word", ["1.3.23", "10.3.23", "2023-01", "today", "now", "31/02/2024"])
+@pytest.mark.parametrize("word", ["1.3.23", "10.3.23", "4711-05", "today", "now", "31/02/2024"])
 def test_what_is_no_date_stays_text(read, word):
     assert read(f"x,y\n{word},1\n").frame.x.tolist() == [word]
 
@@ -277,7 +279,7 @@ def test_pieces_join_up_and_rows_keep_their_numbers(read, monkeypatch):
         (b"x,x\n1,2\n", "more than one column is named 'x'"),
         (b'x,y\n1,"open\n2,b\n', "row 2 has a quotation mark"),
         (b"x,y\n\x81\x8d,1\n", "--encoding"),
-        (gzip.compress(b"x,y\n1,2\n", mtime=0), "compressed"),
+        (gzip.compress(b"x,y\n1,2\n", mtime=0)[:-9], "damaged"),
         (b"\xd0\xcf\x11\xe0" + bytes(99), "save it as .xlsx"),
         (b"PK\x03\x04 cut short", "damaged"),
         (b"PAR1 cut short", "damaged"),
@@ -364,7 +366,6 @@ def test_frequent_gaps_are_marked():
         (pd.DataFrame({"x": [1j, 2]}), "Complex"),
         (pd.DataFrame({"x": ["same"] * 3}), "no column is left"),
         (pd.DataFrame([[1, 2]], columns=[1, "1"]), "more than one column"),
-        (pd.DataFrame({"x": [f"c{i}" for i in range(1001)] * 3}), "1,001 categories"),
         (pd.DataFrame(np.zeros((1, 5001))), "5,001 columns"),
     ],
 )

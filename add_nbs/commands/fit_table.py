@@ -33,8 +33,10 @@ from add_nbs.tables.columns import (
     counted,
     find_columns,
     fold,
+    idle_columns,
     kind_of,
     label,
+    labels,
     listing,
     why_idle,
 )
@@ -102,7 +104,9 @@ def _classes(target: pd.Series, written: pd.Series) -> pd.Series:
             f"{listing(written[:3])}: too many for classes (at most {MAX_CLASSES}, and they must repeat). "
             "Check --target and --task."
         )
-    spelt = np.array([label(written.iloc[row]) for row in np.unique(codes, return_index=True)[1]], object)
+    spelt = np.array(
+        [label(written.iloc[row], literal=True) for row in np.unique(codes, return_index=True)[1]], object
+    )
     return pd.Series(spelt[codes], target.index, object, target.name)
 
 
@@ -117,7 +121,7 @@ def _refuse_totals(y: pd.Series) -> None:
             )
 
 # %% ../../nbs/internals/commands/02_fit_table.ipynb #4a9f933e
-def _doubts(table: Table, X: pd.DataFrame, y: pd.Series, task: str) -> list[str]:
+def _doubts(X: pd.DataFrame, y: pd.Series, task: str) -> list[str]:
     """Remarks on what was read as written, but may not have been meant."""
     notes = []
     for name, column in [*X.items(), *[(y.name, y)] * (task == "classification")]:
@@ -127,13 +131,6 @@ def _doubts(table: Table, X: pd.DataFrame, y: pd.Series, task: str) -> list[str]
                 notes.append(
                     f"Kept {listing(alike, 4)} apart in {name!r}. If they are the same, correct the file."
                 )
-        elif (
-            kind_of(column) == "number"
-            and table.cells[name][:1000].astype(str).str.fullmatch(r"\s*0\d{2,}\s*").any()
-        ):
-            notes.append(
-                f"Read {name!r} as numbers, despite leading zeros. If they are codes, give --text {name!r}."
-            )
     if task == "classification" and len(lone := y.drop_duplicates(keep=False)):
         notes.append(f"Only one row has the class {listing(lone, 4)}: check its spelling.")
     return notes
@@ -145,13 +142,15 @@ def _read_target(table: Table, name: str, task: str | None, alone: bool) -> tupl
     y, kind = table.frame[name][known], kind_of(table.frame[name])
     notes = []
     if not known.all():
+        words = labels(table.cells[name][~known], literal=True)[1]
+        cure = f" If that is a class, give --text {name!r}." * (kind != "number" or y.nunique() <= 10)
         notes.append(
             f"Dropped {counted(int((~known).sum()), 'row')} with no {name!r} (first: row {known.idxmin()})."
+            + f" The file says {listing(words, 4)} there.{cure}" * bool(words)
         )
     if y.nunique() < 2:
-        raise DataError(
-            f"the target {name!r} {'never varies' if len(y) else 'is empty'}: there is nothing to learn"
-        )
+        fault = f"the target {name!r} {'never varies' if len(y) else 'is empty'}: there is nothing to learn"
+        raise DataError(". ".join([fault, *notes]))
     if kind == "date":
         raise DataError(
             f"the target {name!r} holds dates: predict a number instead, such as the days since a start"
@@ -203,13 +202,11 @@ def split_table(
         _read_targets(table, names, task) if names[1:] else _read_target(table, names[0], task, True)
     )
     X = table.frame[table.frame.index.isin(y.index)].drop(columns=names)
-    for column in list(X.columns):
-        if idle := why_idle(X[column], kind_of(X[column])):
-            notes.append(f"Dropped {column!r}: {idle}.")
-            del X[column]
+    idle = idle_columns(X)
+    X, notes = X.drop(columns=list(idle)), [*notes, *idle.values()]
     if not X.shape[1]:
         raise DataError(" ".join([f"no column is left to predict {listing(names)} from.", *notes[-8:]]))
-    return X, y, task, notes + _doubts(table, X, y[names[0]] if names[1:] else y, task)
+    return X, y, task, notes + _doubts(X, y[names[0]] if names[1:] else y, task)
 
 
 def _listed(target: str | Sequence[str]) -> list[str]:
@@ -342,19 +339,20 @@ def fit_table(
     if settings.get("likelihood", "auto") != "auto":
         task = "regression"  # or small counts would be taken for classes
     expected = {fold(name): name for name in _listed(target)}  # a column that is named twice is refused later
-    table = read_table(data, expect=list(expected.values()), **(reading or {}))
+    with warnings.catch_warnings(action="ignore", category=DataWarning):  # the notes say the same
+        table = read_table(data, expect=list(expected.values()), **(reading or {}))
     X, y, task, choices = split_table(table, target, task)
     read = (
         f"Read {counted(len(table.frame), 'row')} and {counted(table.n_columns, 'column')} from {data.name}."
     )
     notes, notation = [read, *table.notes, *choices], table.notation
     del table  # its cells, as text, can take more memory than the fit
-    Encoder.fit(X)  # a table past the limits is refused before any training
     estimator = BNNRegressor if task == "regression" else BNNClassifier
     held, held_out = held_out_rows(y, task, settings["random_state"]), None
     verdict = "There are too few rows to hold any out, so the model has no score."
     assessed: dict[str, Any] = {"held_out": None, "verdict": verdict}
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # the notes count the gaps
+        Encoder.fit(X)  # a table past the limits is refused before any training
         if held.sum() >= 2 and not all(why_idle(c, kind_of(c)) for _, c in X[~held].items()):
             say(f"Fitting a {task} model to {(~held).sum():,} rows, to score it on the other {held.sum():,}.")
             scoring = estimator(**settings).fit(X[~held], y[~held])

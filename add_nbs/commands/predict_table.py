@@ -23,12 +23,14 @@ from .fit_table import check_output, fit_record
 from ..errors import DataError, UserError
 from ..estimator.encoding import DataWarning, Encoder, Rule, warn_of_cells
 from ..estimator.estimators import load
+from ..estimator.relevance import inputs_read
 from ..files import open_atomically
-from ..tables.columns import checked_values, counted, listing
+from ..tables.columns import checked_values, counted, listing, match_names
 from ..tables.layout import Cells
 from ..tables.notation import SIGNS, matches
-from ..tables.reading import Interpreter
+from ..tables.reading import Interpreter, without_summaries
 from ..tables.sources import Options
+from ..tables.summary_rows import may_have_summaries
 
 # %% ../../nbs/internals/commands/03_predict_table.ipynb #aa874d9a
 _HARMLESS = rf"[+-]+|[+-]{SIGNS}?[.,]?\d[\d.,'\pZ]*(?:[eE][+-]?\d+)?\pZ?(?:{SIGNS}|[\pL°]*)|(?i:[+-]inf)"
@@ -76,10 +78,31 @@ def _header(own: list[str], added: list[str], notes: list[str]) -> list[str]:
             notes.append(f"The table has a column {own[position]!r} already: it is written as {name!r}.")
     return as_written(pd.Series(header, dtype=object))
 
+# %% ../../nbs/internals/commands/03_predict_table.ipynb #2ee55086
+def _can_do_without(model: Any, column: int) -> bool:
+    for part in getattr(model, "estimators_", [model]):
+        net, features, groups = part.predictor_.noise, part.predictor_.features, model.encoder_.groups
+        sources = groups if features is None else groups[features.sources]
+        noisy = part.predictor_.noise_varies and (net is None or column in sources[inputs_read(net)])
+        if noisy or part.relevance_[column] >= 0.01:
+            return False
+    return True
+
+
+def _spared(model: Any, names: list[str]) -> list[str]:
+    """The model's columns that are not among `names`, and are not needed."""
+    rules, found = model.encoder_.rules, match_names(model.encoder_.columns, names)
+    absent = [i for i, rule in enumerate(rules) if rule.kind != "dropped" and not found[rule.name]]
+    return [rules[i].name for i in absent if _can_do_without(model, i)]
+
 # %% ../../nbs/internals/commands/03_predict_table.ipynb #9d9d410d
 def _inputs(model: Any, piece: pd.DataFrame, interpret: Interpreter) -> pd.DataFrame:
     if model.encoder_ is not None:
-        return model.encoder_.read(piece, interpret)
+        if spared := _spared(model, list(piece.columns)):
+            interpret.note(
+                f"The table lacks {listing(spared)}, which the model hardly uses: taken as missing."
+            )
+        return model.encoder_.read(piece.reindex(columns=[*piece, *spared]) if spared else piece, interpret)
     names = list(piece.columns)
     if len(names) != model.n_features_in_:
         raise DataError(
@@ -113,6 +136,13 @@ def _warn_if_far(model: Any, X: pd.DataFrame) -> None:
             warn_of_cells(rule.name, "far", far, message)
 
 # %% ../../nbs/internals/commands/03_predict_table.ipynb #b1b72dcb
+def _pieces(source: Cells, model: Any) -> Iterator[pd.DataFrame]:
+    size = max(1, 5_000_000 // (len(model.encoder_.groups) if model.encoder_ else model.n_features_in_))
+    for piece in source:
+        piece = without_summaries(piece, source) if may_have_summaries(piece) else piece
+        yield from (piece.iloc[start : start + size] for start in range(0, len(piece), size))
+
+
 def _merged(caught: list[warnings.WarningMessage]) -> list[str]:
     first: dict[object, str] = {}
     more: dict[object, int] = {}
@@ -161,7 +191,7 @@ def predict_table(
     with _all_or_nothing(out) as file, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)
         writer = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",", lineterminator="\n")
-        for piece in source:
+        for piece in _pieces(source, model):
             X = _inputs(model, piece, interpret)
             added = predictions(model, X if model.encoder_ else X.to_numpy(), level)
             if hasattr(model, "input_range_"):

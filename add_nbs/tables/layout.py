@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from ..errors import DataError
 from .columns import checked_names, counted, listing
-from .notation import NUMBER
+from .records import parquet_frames, whole_frame
 from add_nbs.tables.sources import (
     Options,
     Rows,
@@ -30,6 +30,7 @@ from add_nbs.tables.sources import (
     text_rows,
     workbook_rows,
 )
+from .text import NUMBER
 
 # %% ../../nbs/internals/tables/03_layout.ipynb #5484c31a
 def _filled(row: Sequence[Any]) -> set[int]:
@@ -103,26 +104,26 @@ def _frame(
     columns = {name: pd.arrays.ArrowExtensionArray(flat.take(starts + i)) for i, name in names.items()}
     return pd.DataFrame(columns, np.array(numbers, int))
 
-# %% ../../nbs/internals/tables/03_layout.ipynb #85358382
+# %% ../../nbs/internals/tables/03_layout.ipynb #4c65fb62
 CELLS_PER_PIECE = 500_000
 
 
-def _parquet_pieces(path: Path, skip_rows: Sequence[int]) -> Generator[pd.DataFrame, None, None]:
-    from pyarrow import parquet
+def _numbered(
+    frames: Iterable[pd.DataFrame], skip_rows: Sequence[int]
+) -> Generator[pd.DataFrame, None, None]:
+    start = 1
+    for piece in frames:
+        piece.columns = checked_names([" ".join(str(name).split()) for name in piece.columns])
+        piece.index = range(start, start := start + len(piece))
+        if not (piece := piece.drop(index=list(skip_rows), errors="ignore")).empty:
+            yield piece
 
-    try:
-        with path.open("rb") as file:
-            table, start = parquet.ParquetFile(file), 1
-            stored = [name for name in table.schema_arrow.names if not name.startswith("__index_level_")]
-            names = checked_names([" ".join(name.split()) for name in stored])
-            for batch in table.iter_batches(max(1000, CELLS_PER_PIECE // max(1, len(names)))):
-                piece = batch.select(stored).to_pandas(ignore_metadata=True, integer_object_nulls=True)
-                piece.columns, piece.index = names, range(start, start + len(piece))
-                start += len(piece)
-                if not (piece := piece.drop(index=list(skip_rows), errors="ignore")).empty:
-                    yield piece
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise DataError(f"{path} is a damaged Parquet file: save it again ({error})") from None
+# %% ../../nbs/internals/tables/03_layout.ipynb #7a68435e
+def _lacks_first_name(header: list[str], rows: list[list[Any]], separator: str | None) -> bool:
+    if separator in (None, ",") or len(rows) < 3 or not header[-1]:
+        return False
+    longer = all(len(row) == len(header) + 1 and row[0].isdecimal() for row in rows)
+    return longer and any(row[-1].strip() for row in rows) and len({row[0] for row in rows}) == len(rows)
 
 # %% ../../nbs/internals/tables/03_layout.ipynb #c3370e18
 class Cells:
@@ -136,13 +137,22 @@ class Cells:
         if self.format == "text":
             self.encoding = options.encoding or find_encoding(self.path)
             self.separator = find_separator(self.path, self.encoding, options.separator)
+            if self.separator == " " and not options.separator and len(expected) == 1 and " " in expected[0]:
+                with closing(
+                    text_rows(self.path, self.encoding, ",")
+                ) as rows:  # is it one column of that name?
+                    self.separator = "," if hits(next(rows)[1], expected) else " "
             if self.encoding == "windows-1252" and not options.encoding:
                 self.notes.append("Read the text as Windows-1252. If letters look wrong, give --encoding.")
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
-        pieces = (
-            _parquet_pieces(self.path, self.options.skip_rows) if self.format == "parquet" else self._pieces()
-        )
+        if self.format == "parquet":
+            pieces = _numbered(parquet_frames(self.path, CELLS_PER_PIECE), self.options.skip_rows)
+        elif self.format in ("json", "arff"):
+            whole = whole_frame(self.path, self.format, self.options.encoding, self.expected)
+            pieces = _numbered([whole], self.options.skip_rows)
+        else:
+            pieces = self._pieces()
         with closing(pieces):
             if (first := next(pieces, None)) is None:
                 raise DataError(f"{self.path} has no rows of data")
@@ -169,8 +179,14 @@ class Cells:
                 return
             header, start = _header(top, self.options.header_row, self.expected)
             if start > 1:
+                above = listing([" ".join(map(str, top[0][1])).strip()])
                 self.notes.append(
-                    f"Took row {top[start - 1][0]} for the header, and skipped what is above it."
+                    f"Took row {top[start - 1][0]} for the header, and skipped what is above it: {above}."
+                )
+            if _lacks_first_name(header, [row for _, row in top[start:]], self.separator):
+                header = ["", *header]
+                self.notes.append(
+                    "The header is one cell short, so the first column was taken for row numbers."
                 )
             used = set().union(*(_filled(row) for _, row in top[start:]))
             width = max(_filled(header), default=0) + 1

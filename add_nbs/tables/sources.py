@@ -7,8 +7,10 @@ __all__ = ['Rows', 'Options', 'file_format', 'find_encoding', 'find_separator', 
 
 # %% ../../nbs/internals/tables/02_sources.ipynb #6176e1be
 import csv
+import io
 import re
-import warnings
+import zipfile
+from collections import Counter
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ from typing import Any
 
 from ..errors import DataError, UserError
 from .columns import listing, match_names
+from .unpacking import check_packing, check_size, unpacked
 
 # %% ../../nbs/internals/tables/02_sources.ipynb #1d2c7984
 @dataclass(frozen=True)
@@ -31,15 +34,16 @@ class Options:
     header_row: int | None = None  # 0: there is no header
     skip_rows: Sequence[int] = ()
     decimal: str | None = None  # "point" or "comma"
-    date_order: str | None = None  # "dmy" or "mdy"
+    date_order: str | None = None  # "dmy", "mdy" or "ymd"
     missing: Sequence[str] = ()  # more spellings of a missing value
     text: Sequence[str] = ()  # columns to read as categories
+    keep_rows: Sequence[int] = ()  # rows that are data, though they look like totals
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, "point", "comma"):
             raise UserError(f"--decimal must be point or comma, got {self.decimal!r}")
-        if self.date_order not in (None, "dmy", "mdy"):
-            raise UserError(f"--date-order must be dmy or mdy, got {self.date_order!r}")
+        if self.date_order not in (None, "dmy", "mdy", "ymd"):
+            raise UserError(f"--date-order must be dmy, mdy or ymd, got {self.date_order!r}")
         if self.header_row is not None and self.header_row < 0:
             raise UserError(f"--header-row must be a row's number, or 0 for none, got {self.header_row}")
         for name in ("missing", "text"):
@@ -49,26 +53,33 @@ class Options:
 
 Rows = Generator[tuple[int, list[Any]], None, None]
 
-# %% ../../nbs/internals/tables/02_sources.ipynb #8bd358f2
+# %% ../../nbs/internals/tables/02_sources.ipynb #0c0b23b2
+_FORMATS = {rb"PK\x03\x04|\xd0\xcf\x11\xe0": "xlsx", rb"PAR1": "parquet"}
+_TEXT_FORMATS = {
+    rb'(\s*(//|#|```)[^\r\n]*[\r\n])*\s*(\[\s*[]{[]|\{\s*["}])': "json",
+    rb"(?i)(\s*%[^\r\n]*[\r\n])*\s*@relation\s": "arff",
+}
 _UNREAD = {
-    (b"\xd0\xcf\x11\xe0",): "an old .xls workbook, or has a password: save it as .xlsx or CSV without one",
-    (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh91AY"): "compressed: unpack it first",
-    (b"%PDF-", b"\x89PNG", b"\xff\xd8\xff", b"\x93NUMPY"): "not a table: save it as CSV, xlsx or Parquet",
+    rb"(?s).{257}ustar[\0 ]|7z\xbc\xaf|Rar!\x1a|\x1f\x8b": "an archive: unpack it first",
+    rb"%PDF-|\x89PNG|\xff\xd8\xff|\x93NUMPY": "not a table: save it as CSV, xlsx or Parquet",
 }
 
 
 def file_format(path: Path) -> str:
-    """One of "text", "xlsx" and "parquet"."""
+    """One of "text", "xlsx" (for any workbook), "parquet", "json" and "arff"."""
     if not path.is_file():
         raise DataError(f"{path} is not a file" if path.exists() else f"there is no file {path}")
-    with path.open("rb") as file:
-        start = file.read(8)
+    check_packing(path)
+    with unpacked(path) as file:
+        start = file.read(1 << 16)
     if not start:
         raise DataError(f"{path} is empty")
-    for marks, what in _UNREAD.items():
-        if start.startswith(marks):
+    for mark, what in _UNREAD.items():
+        if re.match(mark, start):
             raise DataError(f"{path} is {what}")
-    return {b"PK\x03\x04": "xlsx", b"PAR1": "parquet"}.get(start[:4], "text")
+    letters = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff")  # in any Unicode encoding
+    found = [name for mark, name in _FORMATS.items() if re.match(mark, start)]
+    return [*found, *(name for mark, name in _TEXT_FORMATS.items() if re.match(mark, letters)), "text"][0]
 
 # %% ../../nbs/internals/tables/02_sources.ipynb #34514ef0
 _ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252"
@@ -78,7 +89,7 @@ def find_encoding(path: Path) -> str:
     """The name of a text file's encoding."""
     import chardet
 
-    with path.open("rb") as file:
+    with unpacked(path) as file:
         blocks = iter(partial(file.read, 1 << 20), b"")
         sample = next(blocks, b"") + next(filterfalse(bytes.isascii, blocks), b"")
     name = chardet.detect(sample, max_bytes=2 << 20, include_encodings=_ENCODINGS.split())["encoding"]
@@ -89,13 +100,37 @@ def find_encoding(path: Path) -> str:
 
 def _lines(path: Path, encoding: str) -> Generator[str, None, None]:
     try:
-        with path.open(encoding=encoding, newline="") as file:
+        with unpacked(path) as raw, io.TextIOWrapper(raw, encoding, newline="") as file:
             yield file.readline().lstrip("\ufeff")
             yield from file
     except LookupError:
         raise UserError(f"--encoding {encoding} is unknown: try utf-8, utf-16 or windows-1252") from None
     except UnicodeError:
         raise DataError(f"{path} is not {encoding} text: name its encoding with --encoding") from None
+
+# %% ../../nbs/internals/tables/02_sources.ipynb #11ba85e4
+def _top(path: Path, encoding: str) -> str:
+    with closing(_lines(path, encoding)) as lines:
+        return "".join(islice(lines, 200))[:1_000_000]
+
+
+def _bare_lines(top: str) -> list[str]:
+    lines = re.sub(r'"[^"]*"', "x", top).splitlines()
+    return [line for line in lines if line.strip() and not line.startswith("#")]
+
+
+def _singly_spaced(lines: list[str]) -> bool:
+    return len({line.count(" ") for line in lines}) == 1 and "  " not in lines[0]
+
+
+def _spaced(lines: list[str]) -> bool:
+    widths = [len(line.split()) for line in lines]
+    if len(lines) < 2 or widths[0] < 2 or re.search(r"[\t;|,]", lines[0]):
+        return False
+    if len(set(widths)) == 1 or _singly_spaced(lines):
+        return True
+    [(width, count)] = Counter(widths[1:]).most_common(1)
+    return width > 1 and count >= 0.8 * len(widths[1:]) and not re.search(r"[\t;|]|\D,|,\D", "\n".join(lines))
 
 # %% ../../nbs/internals/tables/02_sources.ipynb #6759eed4
 def find_separator(path: Path, encoding: str, given: str | None = None) -> str:
@@ -105,10 +140,11 @@ def find_separator(path: Path, encoding: str, given: str | None = None) -> str:
         if len(given) != 1 or given in '"\r\n':
             raise UserError(f"--separator must be one character, tab or space, got {given!r}")
         return given
-    with closing(_lines(path, encoding)) as lines:
-        top = "".join(islice(lines, 200))[:1_000_000]
+    top = _top(path, encoding)
     if stated := re.match(r'"?sep=([^"\r\n])"?[ \t]*(?:[\r\n]|$)', top):
         return stated[1]
+    if _spaced(_bare_lines(top)):
+        return " "
     masked = re.sub(r'(?: *"[^"]*")+|[^\t;|,\r\n]+', "x", top)
     rows = [row for row in masked.splitlines() if "x" in row] or [""]
     rows += [sorted(rows, key=len)[len(rows) * 3 // 5]] * 15 * len(rows)
@@ -122,8 +158,9 @@ def find_separator(path: Path, encoding: str, given: str | None = None) -> str:
 # %% ../../nbs/internals/tables/02_sources.ipynb #72691bb8
 def text_rows(path: Path, encoding: str, separator: str) -> Rows:
     """Each row of a text file, with the number of the line where it starts."""
+    padded = separator != " " or not _singly_spaced(_bare_lines(_top(path, encoding)))
     with closing(_lines(path, encoding)) as lines:
-        reader, number = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), 1
+        reader, number = csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=True), 1
         try:
             for row in reader:
                 yield number, row
@@ -134,46 +171,53 @@ def text_rows(path: Path, encoding: str, separator: str) -> Rows:
                 f"{csv.field_size_limit():,} characters. Correct it, or check --separator (taken as {separator!r})."
             ) from None
 
-# %% ../../nbs/internals/tables/02_sources.ipynb #81dcfa1d
+# %% ../../nbs/internals/tables/02_sources.ipynb #18f73f39
 def hits(row: Sequence[Any], expected: Sequence[str]) -> int:
     """How many of the expected column names are in a row."""
     return sum(map(bool, match_names(expected, [str(cell) for cell in row]).values())) if expected else 0
 
 
-def _choose_sheet(sheets: dict[str, Any], name: str | None, expected: Sequence[str]) -> str:
+def _choose_sheet(book: Any, name: str | None, expected: Sequence[str]) -> str:
+    from python_calamine import SheetTypeEnum, SheetVisibleEnum
+
+    sheets = {sheet.name: sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet}
     if name is not None:
         if len(found := match_names([name], list(sheets))[name]) != 1:
             raise UserError(f"there is no sheet {name!r}: the workbook has {listing(sheets, 20)}")
         return list(sheets)[found[0]]
     merit = {}
     for title, sheet in sheets.items():
-        top = [[c for c in row if c is not None] for row in sheet.iter_rows(max_row=50, values_only=True)]
-        named = max((hits(row, expected) for row in top), default=0)
-        merit[title] = (sheet.sheet_state == "visible", named, sum(len(row) > 1 for row in top) > 1, any(top))
+        rows = book.get_sheet_by_name(title).to_python(nrows=50) if len(sheets) > 1 else []
+        top = [[cell for cell in row if cell != ""] for row in rows]
+        named, shown = max((hits(row, expected) for row in top), default=0), SheetVisibleEnum.Visible
+        merit[title] = (sheet.visible == shown, named, sum(len(row) > 1 for row in top) > 1, any(top))
     best = [title for title in sheets if merit[title] == max(merit.values())]
-    if len(best) > 1:
+    if len(best) != 1:
         raise UserError(f"the table could be on any of the sheets {listing(best, 20)}: choose with --sheet")
     return best[0]
 
-
+# %% ../../nbs/internals/tables/02_sources.ipynb #f09eca05
 def workbook_rows(path: Path, sheet: str | None, expected: Sequence[str], notes: list[str]) -> Rows:
     """Each row of a sheet, with its number. A formula gives the value that was last saved."""
-    import openpyxl
+    from python_calamine import CalamineError, CalamineWorkbook
 
-    with path.open("rb") as file:
-        try:
-            with warnings.catch_warnings(action="ignore"):  # about styles that openpyxl does not know
-                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            sheets = {page.title: page for page in book.worksheets}
-            for page in sheets.values():
-                page.reset_dimensions()  # some programs state them wrongly
-            title = _choose_sheet(sheets, sheet, expected)
-            notes += [f"Read the sheet {title!r}."] * (len(sheets) > 1)
-            for number, row in enumerate(sheets[title].iter_rows(values_only=True), 1):
-                yield number, ["" if cell is None else cell for cell in row]
-        except UserError:
-            raise
-        except Exception as error:  # a damaged archive can fail in any layer
-            raise DataError(
-                f"{path} is damaged, or is not an xlsx workbook: save it again ({error})"
-            ) from None
+    with unpacked(path) as file:
+        content = io.BytesIO(file.read())
+    try:
+        if content.read(2) == b"PK":
+            check_size(path, sum(part.file_size for part in zipfile.ZipFile(content).infolist()))
+        content.seek(0)
+        book = CalamineWorkbook.from_filelike(content)
+        cells = book.get_sheet_by_name(title := _choose_sheet(book, sheet, expected))
+    except (CalamineError, zipfile.BadZipFile) as error:
+        raise DataError(
+            f"{path} is damaged, has a password, or is not a workbook: save it as .xlsx or CSV ({error})"
+        ) from None
+    notes += [f"Read the sheet {title!r}."] * (len(book.sheet_names) > 1)
+    if not cells.start:
+        return
+    for number, row in enumerate(cells.iter_rows(), 1):
+        typed = [
+            int(cell) if type(cell) is float and cell % 1 == 0 and abs(cell) < 1e16 else cell for cell in row
+        ]
+        yield number, [""] * cells.start[1] + typed

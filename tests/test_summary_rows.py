@@ -1,0 +1,120 @@
+"""Totals and averages are left out, in any language and any place. Rows that only look like them stay."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from add_nbs.estimator.doubts import without_summary_rows
+from add_nbs.tables.columns import DataWarning
+from add_nbs.tables.reading import read_table
+from add_nbs.tables.summary_rows import find_summaries
+
+
+def houses(n=120, seed=0):
+    rng = np.random.default_rng(seed)
+    area = rng.normal(90, 20, n).round(1)
+    cities = np.repeat(["Hull", "Totnes", "York"], n // 3)
+    return pd.DataFrame({"city": cities, "area": area, "y": (1500 * area + rng.normal(0, 8000, n)).round()})
+
+
+def summary(rows, name, how="sum", **cells):
+    return pd.DataFrame([{"city": name, **rows[["area", "y"]].agg(how).round(1), **cells}])
+
+
+def with_subtotals(name, how="sum", above=False, rows=None, **cells):
+    groups = (houses() if rows is None else rows).groupby("city")
+    pairs = [[rows, summary(rows, name.format(city), how, **cells)] for city, rows in groups]
+    return pd.concat([part for pair in pairs for part in (pair[::-1] if above else pair)])
+
+
+H = houses()
+SHEETS = {
+    **{
+        name: [with_subtotals(name)]
+        for name in ["{} Total", "Subtotal", "Summe {}", "{} 小计", "Cyfanswm {}", "{}", ""]
+    },
+    "one column added up": [with_subtotals("Is-gyfanswm", area=None)],
+    "a sum beside a mean": [H, summary(H, "Total", area=H.area.mean().round(1))],
+    "subtotals above": [with_subtotals("{} Total", above=True)],
+    "headings with totals": [with_subtotals("{}", above=True)],
+    "subtotals of means": [with_subtotals("{} Average", "mean")],
+    "and a grand total": [with_subtotals("{} Total"), summary(H, "Grand Total")],
+    "all unlabelled": [with_subtotals(""), summary(H, "")],
+    "a grand total on top": [summary(H, "Total"), with_subtotals("Subtotal")],
+    "on top": [summary(H, "Total"), H],
+    "on top, unknown word": [summary(H, "Jumla"), H],
+    "averages": [H, summary(H, "Average", "mean")],
+    "averages, unknown word": [H, summary(H, "Wastani", "mean")],
+    "statistics": [
+        H,
+        *(summary(H, how, how) for how in ["sum", "mean", "median", "min", "max", "std", "count"]),
+    ],
+    "groups at the end": [H, *(summary(rows, f"{city} total") for city, rows in H.groupby("city"))],
+    "a filtered total": [H, summary(houses(300), "Total")],
+}
+
+
+@pytest.mark.parametrize("name", SHEETS)
+def test_summaries_are_left_out_of_a_file_and_of_its_dataframe(tmp_path, name):
+    pd.concat(SHEETS[name]).to_csv(path := tmp_path / "t.csv", index=False)
+    with pytest.warns(DataWarning, match=r"Skipped row \d+ \('.*--keep-rows"):
+        assert read_table(path, expect=["y"]).frame.y.tolist() == H.y.tolist()
+    X = pd.read_csv(path)
+    with pytest.warns(DataWarning, match=r"Left out row \d+ \('"):
+        X, y, weights = without_summary_rows(X, y := X.pop("y"), y.tolist())
+    assert X.area.tolist() == H.area.tolist() and y.tolist() == weights.tolist() == H.y.tolist()
+
+
+def test_a_label_among_years_and_amounts_with_a_currency(tmp_path):
+    sheet = pd.concat([H.assign(city=np.arange(120) % 30 + 1990), summary(H, "Yhteensä")])
+    sheet.assign(y=[f"${y:,.0f}" for y in sheet.y]).to_csv(path := tmp_path / "t.csv", index=False)
+    with pytest.warns(DataWarning, match="row 122 .'Yhteensä'"):
+        frame = read_table(path).frame
+    assert frame.y.tolist() == H.y.tolist() and frame.city.max() == 2019
+
+
+def test_rows_can_be_kept(tmp_path):
+    sheet = pd.concat(SHEETS["on top"])
+    sheet.to_csv(path := tmp_path / "t.csv", index=False)
+    frame = read_table(path, keep_rows=[2]).frame
+    assert len(frame) == len(without_summary_rows(frame[["city", "area"]], frame.y, None)[0]) == 121
+
+
+def test_a_total_in_the_middle_that_does_not_add_up_is_remarked_on(tmp_path):
+    pd.concat([H[:50], summary(houses(300), "Total"), H[50:]]).to_csv(path := tmp_path / "t.csv", index=False)
+    with pytest.warns(DataWarning, match="Kept row 52 .'Total'.*--skip-rows 52"):
+        assert len(read_table(path).frame) == 121
+
+
+def test_a_real_label_among_subtotals_stays():
+    rows = H.assign(product=np.where(np.arange(120) % 7, "Soap", "Total Care"))
+    sheet = with_subtotals("{} Total", rows=rows)
+    assert sheet.y[~find_summaries(sheet).found].tolist() == H.y.tolist()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_ordinary_rows_stay(seed):
+    rng, rows, n = np.random.default_rng(seed), houses(seed=seed), np.arange(60)
+    corners = [(a, b) for a in (10, 30) for b in (1.5, 2.5)] * 3 + [(20, 2.0)]
+    tables = [
+        rows.assign(grade=rng.choice(["Good", "Average", "Poor"], 120)),
+        rows.assign(loss=rng.choice(["Total", "Partial"], 120)),
+        *(
+            rows.assign(city=rows.city.mask(rows.index == 119, name))
+            for name in ["Total Care", "Average", "Max"]
+        ),
+        pd.DataFrame(rng.poisson(2, (200, 3))).assign(grade=rng.choice(["Average", "Good"], 200)),
+        pd.DataFrame(rng.normal(size=(seed + 3, 2)).round(1)),
+        pd.DataFrame(rng.lognormal(0, 3, (50, 2)).round(2)),
+        pd.DataFrame({"x": (n + seed % 2) * 0.137, "z": (n + seed % 2) * 7.31, "y": (n + seed % 2) * 1.513}),
+        pd.DataFrame({"dose": 2.0 ** n[:20], "y": 3 * 2.0 ** n[:20]}),
+        pd.DataFrame(corners).assign(y=rng.normal(size=13)),
+        rows.loc[rows.index.repeat(8)],
+    ]
+    assert [i for i, table in enumerate(tables) if find_summaries(table).found.any()] == []
+
+
+def test_subtotals_of_one_column_of_small_counts():
+    counts = np.random.default_rng(0).poisson(9, (6, 10))
+    found = find_summaries(pd.DataFrame({"y": np.c_[counts, counts.sum(1)].ravel()})).found
+    assert np.flatnonzero(found).tolist() == list(range(10, 66, 11))
