@@ -10,7 +10,9 @@ import pytest
 from sklearn.exceptions import NotFittedError
 
 from add_nbs.commands import report
+from add_nbs.commands.report_pictures import draw_effect
 from add_nbs.errors import UserError
+from add_nbs.estimator.effects import Sweep
 from add_nbs.estimator.estimators import BNNClassifier, BNNRegressor, load
 from add_nbs.estimator.members import ESTIMATOR_PRIORS
 
@@ -155,3 +157,10 @@ def test_mistakes_are_named_and_leave_no_file(write, fitted, tmp_path):
     with pytest.raises(NotFittedError):
         write(BNNRegressor(), X, y)
     assert not (tmp_path / "report.html").exists()
+
+
+def test_dates_up_to_the_year_9999_are_drawn_as_years():
+    sweep = Sweep("end", np.array(["2020-01-01", "9999-12-31"], "M8[s]"), np.array([0]), np.zeros((2, 1)))
+    figure = draw_effect(sweep, np.ones((3, 2, 1)), (0, 2), classes=False)
+    figure.draw_without_rendering()
+    assert figure.axes[0].lines[0].get_xdata().tolist() == [2020, 9999]

@@ -7,6 +7,7 @@ __all__ = ['SIZE', 'draw_network', 'draw_elbos', 'draw_predictions', 'draw_calib
 
 # %% ../../nbs/internals/commands/04_report_pictures.ipynb #ac39e06e
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise, product
 
 import numpy as np
@@ -104,6 +105,9 @@ _CYCLE_TICKS = {
 def draw_effect(sweep: Sweep, bands: np.ndarray, limits: tuple[float, float], classes: bool) -> Figure:
     """`bands` is (3, values, outputs), and `limits` are those of the vertical axis."""
     figure, ax = panels(size=(SIZE[0], 2.5))
+    if sweep.values.dtype.kind == "M" and np.ptp(years := sweep.values.astype("M8[Y]").astype(int)) > 500:
+        sweep = replace(sweep, values=1970 + years)  # an axis of dates cannot pass the year 9999
+        ax.set_xlabel("year")
     for (lower, mean, upper), colour in zip(np.moveaxis(bands, -1, 0), PALETTE, strict=False):
         ax.fill_between(sweep.values, lower, upper, color=colour, alpha=0.2, lw=0)
         ax.plot(sweep.values, mean, "o-" if len(mean) < 12 else "-", color=colour, ms=4)

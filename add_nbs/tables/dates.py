@@ -84,7 +84,8 @@ _ORDERS = {
 
 def microseconds(dates: Any) -> np.ndarray:
     """The microseconds since 1970, in UTC where the dates have a time zone, with NaN for a gap."""
-    moments = pd.DatetimeIndex(dates).values.astype("datetime64[us]")
+    index = pd.DatetimeIndex(dates)
+    moments = (index if index.tz is None else index.tz_convert(None)).to_numpy("datetime64[us]")
     return (moments - np.datetime64(0, "us")) / np.timedelta64(1, "us")
 
 

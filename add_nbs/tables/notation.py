@@ -47,7 +47,10 @@ def plain_numbers(text: pa.Array) -> np.ndarray | None:
     start = text[:100].drop_null()
     if not matches(start, NUMBER).all():
         return None
-    if verdict(number_readings(start)) != "point" and pc.any(pc.match_substring(text, ".")).as_py():
+    doubt = (
+        pc.any(pc.match_substring(text, ".")).as_py() and matches(start, r".*\.(?:\d\d?|\d{4,})").sum() < 2
+    )
+    if doubt and verdict(number_readings(start)) != "point":
         return None
     try:
         return _floats(text)

@@ -51,7 +51,8 @@ def _numbers_and_texts(
 ) -> tuple[np.ndarray, list[_Texts]]:
     numbers, texts = [], []
     for name in dict.fromkeys([*cells.columns[:4], *first[:4], *cells.columns[-4:], *cells.columns[4:16]]):
-        column, kind = cells[name], typed_kind(cells[name])
+        column = cells[name]
+        kind = "complex" if column.dtype.kind == "c" else typed_kind(column)
         if kind == "number" and column.dtype.kind != "m":
             numbers.append(column.to_numpy(float, na_value=np.nan))
         if kind not in (None, "category"):
