@@ -230,6 +230,7 @@ def test_row_numbers_are_dropped(read, name):
         {"X": N + 1},
         {"X": 10 * N, "z": N % 3},
         {"V1": N, "V2": N % 3},
+        {"x0": N % 3, "x1": N},
         {"x": N, "day": N + 1, "year": N + 2000},
     ],
 )

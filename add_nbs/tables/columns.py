@@ -226,7 +226,7 @@ def _numbers_the_rows(column: pd.Series, names: pd.Index) -> bool:
     name = str(column.name).strip()
     if not _COUNTER.fullmatch(name) or typed_kind(column) != "number" or len(column) < 10:
         return False
-    if name[-1] in "01" and name[:-1] + str(int(name[-1]) + 1) in names:
+    if name[-1] in "01" and any(f"{name[:-1]}{int(name[-1]) + step}" in names for step in (-1, 1)):
         return False
     floats = values(column, "number")[0]
     run = 0 <= floats.min() <= 10 and floats.max() <= 2 * len(floats)
