@@ -13,14 +13,14 @@ dependencies:
   - jinja2>=3.1
   - joblib>=1.5
   - cloudpickle>=3
-  - matplotlib-base>=3.8
+  - matplotlib-base>=3.8.4
   - numba>=0.61
   - numpy>=2.0
-  - pandas>=2.2
+  - pandas>=2.2.2
   - pandas<3  # as ngboost needs; otherwise pip would replace it
   - platformdirs>=4
   - pooch>=1.8
-  - pyarrow>=15
+  - pyarrow>=17
   - pytorch-cpu>=2.11
   - safetensors>=0.4
   - scikit-learn>=1.6

@@ -48,16 +48,11 @@ def _add_reading(command: argparse.ArgumentParser) -> None:
     add("--encoding", metavar="NAME", help="the text encoding, such as utf-8 or windows-1251")
     add("--separator", metavar="CHAR", help="between cells: a character, tab or space")
     add("--decimal", choices=["point", "comma"], help="the decimal mark")
-    add("--date-order", choices=["dmy", "mdy"], help="day first or month first")
+    add("--date-order", choices=["dmy", "mdy", "ymd"], help="day, month or year first")
     number("--header-row", help="the row of column names, counting from 1; 0 if there is none")
-    add(
-        "--skip-rows",
-        type=_row_numbers,
-        action="extend",
-        default=[],
-        metavar="N,N-M",
-        help="rows to leave out",
-    )
+    rows = partial(add, type=_row_numbers, action="extend", default=[], metavar="N,N-M")
+    rows("--skip-rows", help="rows to leave out")
+    rows("--keep-rows", help="rows that are data, though they look like totals")
     add("--missing", action="append", default=[], metavar="WORD", help="also means no value (repeatable)")
 
 
@@ -70,7 +65,7 @@ def _row_numbers(text: str) -> list[int]:
 
 def _reading(args: argparse.Namespace) -> dict[str, Any]:
     names = ("sheet", "encoding", "separator", "decimal", "date_order", "header_row", "skip_rows", "missing")
-    return {name: getattr(args, name) for name in names}
+    return {name: getattr(args, name) for name in (*names, "keep_rows")}
 
 
 def _show(model: Any, as_json: bool) -> None:
@@ -96,7 +91,12 @@ def _add_fit(commands: Any) -> None:
     command = commands.add_parser("fit", help="fit a network to your own table")
     command.set_defaults(action=_fit)
     add = command.add_argument
-    add("data", type=Path, metavar="DATA", help="a CSV, TSV, xlsx or Parquet file")
+    add(
+        "data",
+        type=Path,
+        metavar="DATA",
+        help="CSV or other text, a workbook, Parquet, JSON or ARFF; may be compressed",
+    )
     add(
         "--target",
         required=True,

@@ -80,7 +80,10 @@ def test_a_fit_gets_what_it_gets_alone_even_beside_one_that_diverges():
 def test_the_dry_run_counts_and_writes_nothing(tmp_path, capsys):
     assert main(["reproduce", "hs-width", "--dry-run", "--jobs", "1", "--out", str(tmp_path / "out")]) == 0
     said, fits = capsys.readouterr().out, len(find_experiment("hs-width").fits(load_profile("quick")))
-    assert f"take {fits * 4000:,} steps: 100.0% to the kernels" in said and "Processor time left" in said
+    assert (
+        f"take {fits * 4000:,} training steps: 100.0% to the kernels" in said
+        and "Processor time left" in said
+    )
     assert not list(tmp_path.iterdir())
 
 

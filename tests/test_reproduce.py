@@ -151,6 +151,8 @@ def test_a_readme_of_ones_own_is_not_overwritten(command, tmp_path):
 
 @pytest.mark.parametrize("id", CATALOGUE)
 def test_committed_results_match_the_paper_profile_and_their_page(id):
+    if peer := {"leaderboard": "ngboost", "small-data": "ngboost", "posterior-check": "numpyro"}.get(id):
+        pytest.importorskip(peer)
     experiment, results, profile = find_experiment(id), stored(id), load_profile("paper")
     if id == "real-tables":  # its tables are not in the repository
         size, names = sizes(profile), results.levels("table")

@@ -107,7 +107,8 @@ def _rows_to_weigh(n_rows: int) -> int:
 # %% ../../nbs/estimator/10_ensembles.ipynb #0119ba2d
 class _Members:
     def __init__(self, designs: Sequence[Design], seed: int, threads: int, progress: _Progress) -> None:
-        self.designs, self.threads, self.progress = designs, threads, progress
+        self.designs, self.progress = designs, progress
+        self.threads = threads if designs[0].device == "cpu" else len(designs)  # so that they share launches
         self.seeds = [derive_seed(seed, number) for number in range(len(designs))]
         self.fitted: dict[int, Member] = {}
 

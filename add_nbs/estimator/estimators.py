@@ -27,11 +27,14 @@ from .distribution import PredictiveDistribution
 from add_nbs.estimator.doubts import (
     few_rows,
     heavy_weights,
+    missing_codes,
     mixing,
     no_signal,
     repeated_rows,
+    row_counters,
     stray_rows,
     wild_values,
+    without_summary_rows,
 )
 from .encoding import DataWarning, Encoder, warn_of_cells
 from .ensembles import Choices, fit_ensemble
@@ -124,7 +127,7 @@ class _Arguments(BaseEstimator):
     members : how many networks are trained and mixed, or how many chains are run.
     steps : those of the first stage of training, or of each chain. "auto" follows the data.
     batch_size, learning_rate : those of the first stage of variational training. Sampling has no use for them.
-    engine : "auto", "fused" or "torch".
+    engine : "auto", "fused", "triton" or "torch".
     noise : "auto", "constant", "input-dependent", or its known standard deviation in the target's units.
         For regression only.
     prune : whether to search for the depth and remove dead parts, or for a sampled fit to measure its size.
@@ -333,6 +336,7 @@ class _Fitting(_Designed):
         names = self.encoder_.feature_names if self.encoder_ else [f"x{i}" for i in range(x.shape[1])]
         columns, regression = [*zip(map(repr, names), x.T, strict=True)], self.task == "regression"
         self.doubts_ += repeated_rows(x, y) + wild_values(columns, numbers)
+        self.doubts_ += missing_codes([*columns, ("the target", y)]) + row_counters(columns, y)
         if (sampled or len(x) <= MOST_ROWS) and regression and isinstance(self.noise, str):
             self.doubts_ += heavy_weights(weights)
         for doubt in self.doubts_:
@@ -659,6 +663,7 @@ class BNNRegressor(RegressorMixin, _BNN):
         """
         parts = getattr(self, "estimators_", [])
         earlier = self._forget()
+        X, y, sample_weight = without_summary_rows(X, y, sample_weight)
         if several.has_several(y):
             several.fit_each(self, X, y, sample_weight, parts)
             return self
@@ -732,6 +737,7 @@ class BNNClassifier(ClassifierMixin, _BNN):
     def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit to a table and labels of any kind, in two or more classes."""
         earlier = self._forget()
+        X, y, sample_weight = without_summary_rows(X, y, sample_weight)
         x = self._inputs(X, fitting=True)
         labels = _target(y, len(x))
         is_text = labels.dtype == object and isinstance(labels[0], str)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..errors import UserError
 from ..fingerprints import derive_seed
 from ..networks.removal import remove_dead
 from ..networks.resnet import BayesResNet
@@ -43,6 +44,8 @@ def search_depths(
     **options: Any,
 ) -> list[DepthSearch]:
     """One search from each untrained network, which is left as it is. `options` go to `train`."""
+    if others := [net for net in nets if not isinstance(net, BayesResNet)]:
+        raise UserError(f"The search takes a BayesResNet, and not a {type(others[0]).__name__}.")
     nets = [copy.deepcopy(net) for net in nets]
     check = options.get("check", go_on)
     judges = [

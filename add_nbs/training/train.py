@@ -17,6 +17,7 @@ from ..networks.base import BayesianNetwork
 from ..networks.likelihoods import Categorical
 from .engines import KERNELS, FusedEngine, choose_engine, make_engine  # noqa: F401
 from .gpu.engine import TritonEngine
+from .host import usual_settings
 from .schedules import Check, Schedule, TrainingSet, go_on, plan
 
 _all_ = ["KERNELS", "FusedEngine", "choose_engine"]
@@ -60,6 +61,7 @@ def _check_fits(nets: Sequence[BayesianNetwork], data: Sequence[TrainingSet], se
 _TRITON_CHUNK = 20_000
 
 
+@torch.no_grad()
 def _require_finite(values: Sequence[Tensor], step: int, schedule: Schedule) -> None:
     if not all(v.isfinite().all() for v in values):
         raise DivergenceError(
@@ -68,6 +70,7 @@ def _require_finite(values: Sequence[Tensor], step: int, schedule: Schedule) -> 
         )
 
 # %% ../../nbs/depth/05_train.ipynb #9a7a2ab0
+@usual_settings()
 def train(
     nets: BayesianNetwork | Sequence[BayesianNetwork],
     data: TrainingSet | Sequence[TrainingSet],
@@ -94,12 +97,11 @@ def train(
     _check_fits(nets, data, seeds)
     device = choose_device(device)
     runner = make_engine(nets, data, seeds, schedule.batch_size, engine, device)
+    finish = torch.inference_mode()(runner.finish)  # which alone may write into a network made in that mode
     most = 5000 if isinstance(runner, FusedEngine) else 200
     work = sum(net.n_parameters() for net in nets) * max(32, min(schedule.batch_size, len(data[0])))
     losses, budget = [], 2**32 if device.type == "cpu" else 2**38
-    apart = isinstance(
-        runner, TritonEngine
-    )  # it makes its own batches, and its fits end whatever the others do
+    apart = isinstance(runner, TritonEngine)  # it makes its own batches, and its fits fail one by one
     length = every or (_TRITON_CHUNK if apart else max(1, min(most, budget // work)))
     for chunk in plan(schedule, len(data[0]), [] if apart else seeds, length):
         losses.append(runner.run(chunk, check).cpu())
@@ -107,8 +109,8 @@ def train(
         if not (apart and losses[-1].isfinite().all(1).any()):
             _require_finite(losses[-1:], done, schedule)
         if watch:
-            runner.finish()
+            finish()
             watch(done)
-    runner.finish()
+    finish()
     _require_finite([*losses, *(p for net in nets for p in net.parameters())], schedule.steps, schedule)
     return torch.cat(losses, dim=1).numpy()

@@ -270,7 +270,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
         "Coverage of 90% intervals": _written(by_table(results, "coverage90"), "{:.1%}".format),
         "Processor seconds for a fit": _written(by_table(results, "fit_seconds"), "{:.2f}".format),
         "What the default chose": _choices(results),
-        "The tables": about.loc[:, about.fillna("").ne("").any()],
+        "The tables": about.loc[:, (about.notna() & about.ne("")).any()],
     }
     return {heading: table for heading, table in found.items() if len(table)}
 

@@ -136,18 +136,27 @@ def dry_run(
 
 
 def _of_steps(steps: pd.DataFrame) -> list[str]:
-    if steps.empty:
-        return []
-    totals, how = steps.groupby("where")["steps"].sum(), {"networks": "sum", "steps": "sum", "longest": "max"}
-    launches = steps[steps["where"] == "the kernels"].groupby(["kernel", "launch"]).agg(how)
-    shares = ", ".join(
-        f"{n / totals.sum():.1%} to {where}" for where, n in totals.sort_values()[::-1].items()
+    trained, said = steps[steps["kernel"] != "sampler"], []
+    totals, how = (
+        trained.groupby("where")["steps"].sum(),
+        {"networks": "sum", "steps": "sum", "longest": "max"},
     )
-    title = (
-        f"Launches, cut into slices of {SLICE} s. A network joins the next slice as soon as it is ready.\n"
-    )
-    said = [title + _table(launches)] if len(launches) else []
-    return [*said, f"Our own methods take {totals.sum():,} steps: {shares}."]
+    if len(launches := steps[steps["where"] == "the kernels"].groupby(["kernel", "launch"]).agg(how)):
+        title = (
+            f"Launches, cut into slices of {SLICE} s. A network joins the next slice as soon as it is ready."
+        )
+        said.append(f"{title}\n{_table(launches)}")
+    if len(trained):
+        shares = ", ".join(
+            f"{n / totals.sum():.1%} to {where}" for where, n in totals.sort_values()[::-1].items()
+        )
+        said.append(f"Our own methods take {totals.sum():,} training steps: {shares}.")
+    if sampled := steps["steps"].sum() - totals.sum():
+        share = totals.get("the kernels", 0) / steps["steps"].sum()
+        said.append(
+            f"Our sampler takes {sampled:,} steps on the CPU. Counting those too, the kernels get {share:.1%}."
+        )
+    return said
 
 
 def _of_the_rest(rest: pd.DataFrame) -> list[str]:
