@@ -4,20 +4,24 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from engine_checks import some_data
 from test_cuda import tiny_profile
 
-from add_nbs import BayesResNet
+from add_nbs import BayesResNet, BNNRegressor
 from add_nbs.cli import main
 from add_nbs.errors import DivergenceError
 from add_nbs.experiments.catalogue import find_experiment
+from add_nbs.experiments.harness import batching as batching_module
 from add_nbs.experiments.harness.batching import batching
 from add_nbs.experiments.harness.dry_run import rehearse
 from add_nbs.experiments.harness.experiment import Fit, Job, Outcome
@@ -75,6 +79,22 @@ def test_a_fit_gets_what_it_gets_alone_even_beside_one_that_diverges():
     ((number, (outcome,)),) = ended
     assert number == 0
     np.testing.assert_equal(outcome.arrays, task(jobs[0])[0].arrays)
+
+
+def test_an_estimator_sends_its_members_from_their_threads_and_gives_its_core_back(monkeypatch):
+    def ask(address, kind, packs, chunk):
+        threads.add(threading.current_thread())
+        return [pack.state for pack in packs], np.zeros((len(packs), len(chunk.rates)), np.float32), 100.0
+
+    threads, core, data = set(), threading.Lock(), some_data()
+    monkeypatch.setattr(batching_module, "_ask", ask)
+    turn = batching_module._Turn("", core)
+    with turn:
+        context = copy_context()
+        context.run(launcher.ELSEWHERE.set, turn.train)
+        context.run(BNNRegressor(depth=2, width=4, members=2, steps=50, n_jobs=2).fit, data.x, data.y)
+        assert core.locked()
+    assert not core.locked() and len(threads) >= 2 and turn.seconds > 200
 
 
 def test_the_dry_run_counts_and_writes_nothing(tmp_path, capsys):

@@ -43,30 +43,40 @@ def _ask(address: str, *request: Any) -> Any:
 class _Turn:
     def __init__(self, address: str, core: threading.Lock) -> None:
         self.address, self.core, self.lock = address, core, threading.Lock()
-        self.waiting, self.seconds, self.since = 0, 0.0, 0.0
+        self.pauses, self.seconds, self.since = (
+            1,
+            0.0,
+            0.0,
+        )  # it holds the core while it has no reason to pause
+
+    def _pause(self) -> None:
+        with self.lock:
+            self.pauses += 1
+            if self.pauses == 1:
+                self.seconds += time.perf_counter() - self.since
+                self.core.release()
+
+    def _go_on(self, seconds: float = 0.0) -> None:
+        with self.lock:
+            self.pauses, self.seconds = self.pauses - 1, self.seconds + seconds
+            if not self.pauses:
+                self.core.acquire()
+                self.since = time.perf_counter()
 
     def __enter__(self) -> None:
-        self.core.acquire()
-        self.since = time.perf_counter()
+        self._go_on()
 
     def __exit__(self, *_: Any) -> None:
-        self.seconds += time.perf_counter() - self.since
-        self.core.release()
+        self._pause()
 
     def train(self, packs: Any, chunk: Any) -> Any:
-        with self.lock:
-            self.waiting += 1
-            if self.waiting == 1:
-                self.__exit__()
+        self._pause()
         seconds = 0.0
         try:
             states, losses, seconds = _ask(self.address, "train", packs, chunk)
             return states, losses
         finally:
-            with self.lock:
-                self.waiting, self.seconds = self.waiting - 1, self.seconds + seconds
-                if not self.waiting:
-                    self.__enter__()
+            self._go_on(seconds)
 
 
 def _take_jobs(address: str, core: threading.Lock) -> None:
@@ -135,9 +145,12 @@ class _Desk:
             connection.send(answer)
 
     def _accept(self, listener: Listener) -> None:
-        with listener:
-            while (connection := listener.accept()) and not self.closed:
-                threading.Thread(target=self._attend, args=[connection], daemon=True).start()
+        try:
+            with listener:
+                while (connection := listener.accept()) and not self.closed:
+                    threading.Thread(target=self._attend, args=[connection], daemon=True).start()
+        except (OSError, RuntimeError) as error:  # too many open files, or threads
+            self.ended.put(error)
 
     @contextmanager
     def open(self) -> Iterator[str]:
