@@ -77,3 +77,12 @@ def test_pure_noise_prunes_to_a_constant():
     train(net, data, Schedule(10_000, learning_rate=0.01, cosine=True))
     small = prune(net, data)
     assert small.depth == 1 and draw_outputs(small, torch.tensor(data.x), 5).std() < 1e-3
+
+
+@pytest.mark.parametrize(
+    "rows, columns, sampled", [(64, 1024, 4096), (64, 2048, 2048), (64, 8192, 1024), (1500, 4096, 1500)]
+)
+def test_a_wide_table_is_repeated_less_often_and_loses_no_row(rows, columns, sampled):
+    judge = Judge(TrainingSet(np.zeros((rows, columns), np.float32), np.arange(rows, dtype=np.float32)))
+    assert len(judge.x) == sampled and len(judge.y.unique()) == rows
+    assert float(judge.weights.sum()) == pytest.approx(rows)

@@ -29,7 +29,8 @@ class Judge:
         self, data: TrainingSet, kl_weight: float = 1.0, seed: int = 0, size: int = 4096, check: Check = go_on
     ) -> None:
         rng, n = np.random.default_rng(seed), len(data)
-        rows = np.tile(np.arange(n), -(-size // n)) if n <= size else rng.choice(n, size, replace=False)
+        filled = min(size, max(1024, size * 1024 // data.x.shape[1]))  # a wide table is repeated less often
+        rows = np.tile(np.arange(n), -(-filled // n)) if n <= size else rng.choice(n, size, replace=False)
         self.x, self.y = torch.tensor(data.x[rows]), torch.tensor(data.y[rows])
         weights = data.weights[rows]
         self.weights = torch.tensor(weights * (data.size / max(weights.sum(), 1e-30)))  # they add up to N

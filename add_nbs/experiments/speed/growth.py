@@ -6,6 +6,7 @@
 __all__ = ['PAIRS', 'RESULTS', 'START', 'END', 'Size', 'table', 'costs', 'updated', 'measure']
 
 # %% ../../../nbs/internals/bench/08_growth.ipynb #0230bbdb
+import ctypes
 import json
 import multiprocessing
 import sys
@@ -41,13 +42,15 @@ class Size(NamedTuple):
     settings: Mapping[str, Any] = {}
 
 
-_USUAL, _SMALL = Size(5_000, 20, 100, 50_000), Size(200, 10, 10, 5_000)
+_USUAL, _SMALL = Size(5_000, 20, 100, 50_000), Size(200, 10, 10, 20_000)
 _SHORT = Size(100, 499, 10, 1_000, {"depth": 1, "width": 4, "steps": 200, "inference": "variational"})
 PAIRS = [
-    (_USUAL, _USUAL._replace(rows=50_000, new_rows=500_000)),
+    (_USUAL, _USUAL._replace(rows=50_000)),
+    (_USUAL, _USUAL._replace(new_rows=500_000)),
     (_USUAL, _USUAL._replace(columns=200)),
     (_USUAL, _USUAL._replace(categories=1_000)),
-    (_SMALL, _SMALL._replace(rows=2_000, new_rows=50_000)),
+    (_SMALL, _SMALL._replace(rows=2_000)),
+    (_SMALL, _SMALL._replace(new_rows=200_000)),
     (_SHORT, _SHORT._replace(columns=4_990)),
 ]
 
@@ -66,6 +69,7 @@ def _megabytes(name: str) -> float:
 
 
 def _cost(call: Callable[[], object]) -> dict[str, float]:
+    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed memory, and seem to need none
     Path("/proc/self/clear_refs").write_text("5")  # this process forgets its earlier peak
     before, start = _megabytes("VmRSS"), time.process_time()
     with warnings.catch_warnings(action="ignore", category=DataWarning):
