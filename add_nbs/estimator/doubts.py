@@ -45,7 +45,11 @@ def heavy_weights(weights: np.ndarray) -> list[str]:
 # %% ../../nbs/estimator/20_doubts.ipynb #7e2efb47
 def without_summary_rows(X: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
     """The arguments of a fit, less the rows of a DataFrame that are totals or averages of other rows."""
-    if not isinstance(X, pd.DataFrame) or X.attrs.get("keep_rows") or np.shape(y)[:1] != (len(X),) or X.empty:
+    try:
+        rows_of_y = np.shape(y)[:1]
+    except ValueError:  # rows of unequal lengths: the check of the targets says so
+        rows_of_y = ()
+    if not isinstance(X, pd.DataFrame) or X.attrs.get("keep_rows") or rows_of_y != (len(X),) or X.empty:
         return X, y, weights
     inputs = [
         X.iloc[:, i] for i in np.unique(np.r_[:16, X.shape[1] - 3 : X.shape[1]].clip(0, X.shape[1] - 1))

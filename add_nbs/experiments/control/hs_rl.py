@@ -149,6 +149,9 @@ def claims(results: Results) -> list[Verdict]:
 HS_RL = Experiment(
     "hs-rl",
     "Horseshoe: reinforcement learning in a learned model",
+    "On the map a point seeks a goal against the wind. The acrobot is a two-link pendulum to swing up. A return is "
+    "an episode's total reward, and reg-HS is the regularised horseshoe. The sampler draws a small network for each "
+    "coordinate. The verdicts use the paper's shapes: 1×500 on the map and 2×100 on the acrobot. "
     "Each dot is one seed. A model learns from 346 transitions of the map or 822 of the acrobot, and is tested on "
     'others. An agent practises in it, and is scored on the true task. "True task" is the agent that practised '
     "there instead. 2×100 means two hidden layers of 100 units.",

@@ -149,7 +149,9 @@ def draw(results: Results) -> Figure:
     axes[3].plot((elbos - elbos.max(1, keepdims=True)).T, "o-", ms=3, lw=0.8, color=BLUE)
     axes[3].axhline(0, color=GREY, lw=0.8, zorder=0)
     axes[3].set(
-        xlabel="blocks", ylabel="search: ELBO minus\nits best (nats)", xticks=range(0, elbos.shape[1], 2)
+        xlabel="blocks",
+        ylabel="search: tempered ELBO\nminus its best (nats)",
+        xticks=range(0, elbos.shape[1], 2),
     )
     return figure
 
@@ -224,7 +226,8 @@ ADD_CONV = Experiment(
     "add-conv",
     "Ours: depth in a convolutional network",
     "A residual network on scikit-learn's digits, converted by `nn.bayesify`. Each dot or line is one seed, and all "
-    "seeds share the test images. Parameters count a mean and a variance for each weight that is left.",
+    "seeds share the test images. Parameters count a mean and a variance for each weight that is left. "
+    "The KL term has a weight below one, so the ELBO is tempered.",
     fits,
     draw,
     claims,
