@@ -252,7 +252,8 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
 ADD_STRUCTURED = Experiment(
     "add-structured",
     "Ours: ADD under a structured posterior",
-    "Single residual networks of two blocks under the log-uniform hyper-prior, trained on the true ELBO from the same start. "
+    "Single residual networks of two blocks under the log-uniform hyper-prior, trained on the true ELBO from "
+    "the same start. "
     "`uncorrelated` is the matrix normal with its correlations held at zero. Each dot is one split, and a bar is "
     "two standard errors to each side of the mean. The ELBO is that of the standardised training rows, in nats, "
     "without the hyper-prior's term. In the top row, factorised is the line at zero. The matrix normal correlates "
