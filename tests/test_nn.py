@@ -294,3 +294,17 @@ def test_the_manuals_example_finds_its_one_input():
     page = (Path(__file__).parents[1] / "docs" / "your-own-model.md").read_text(encoding="utf-8")
     exec(page.split("```")[1].removeprefix("python"), names := {})
     assert nn.summary(names["net"]).off["0"] == list(range(1, 10))
+
+
+def test_a_copy_made_while_the_noise_is_held_is_random_again():
+    net, x = nn.bayesify(tn.Linear(3, 2), "ard"), torch.ones(4, 3)
+    with nn.posterior_mean(net):
+        copies = [copy.deepcopy(net), pickle.loads(pickle.dumps(net))]
+        assert torch.equal(net(x), net(x))
+    assert not any(torch.equal(each(x), each(x)) for each in copies)
+
+
+def test_draws_of_a_module_with_two_outputs_name_the_cure():
+    net = nn.bayesify(tn.Sequential(tn.Linear(3, 2), tn.GRU(2, 2)), "ard")
+    with pytest.raises(UserError, match="one_draw"):
+        nn.draws(net, torch.ones(4, 3))

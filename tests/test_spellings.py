@@ -274,3 +274,55 @@ def test_rare_categories_are_pooled():
     with pytest.warns(DataWarning, match="1 cell .*'new'.*taken as rare"):
         features = encoder.transform(pd.DataFrame({"c": ["b", "rare 7", "new"]}))
     assert_array_equal(features, [[0, 1, 0, 0], [0, 0, 0, 1], [0, 0, 0, 1]])
+
+
+@pytest.mark.parametrize(
+    "form, hours",
+    [
+        ("%Y-%m-%d %H:%M:%S PST", -8),
+        ("%a %b %d %H:%M:%S CEST %Y", 2),
+        ("%Y/%m/%d %I:%M:%S %p GMT+1", 1),
+        ("%Y-%m-%d %I:%M %p EDT", -4),
+        ("%Y-%m-%d %H:%M UTC+5:30", 5.5),
+        ("%a %b %d %Y %H:%M:%S GMT-0300 (Brasilia Standard Time)", -3),
+    ],
+)
+def test_named_time_zones(read, form, hours):
+    moments = DAYS + pd.Timedelta("20:52:00")
+    assert_reads(read, moments.strftime(form), moments - pd.Timedelta(hours=hours))
+
+
+@pytest.mark.parametrize("form", ["{},- €", "{}.-", "Fr. {}.--", "kr {},\u2013"])
+def test_a_dash_for_no_cents(read, form):
+    assert_reads(read, [form.format(240 + n) for n in N], 240 + N)
+
+
+@pytest.mark.parametrize(
+    "form, zero", [(" $   {:.2f} ", " $   -   "), ("{:.2f} €", "- €"), ("£{:.2f}", "£-")]
+)
+def test_the_accounting_zero(read, form, zero):
+    amounts = np.where(N % 5 == 1, 0, N + 0.5)
+    assert_reads(read, [form.format(amount) if amount else zero for amount in amounts], amounts)
+
+
+def test_a_doubtful_century_is_named(read):
+    born = pd.date_range("1950-03-25", periods=24, freq="700D")
+    assert "to be in 2067" in " ".join(read({"x": born.strftime("%m/%d/%y")}).notes)
+    for sure in (DAYS.strftime("%m/%d/%y"), (born + pd.DateOffset(years=70)).strftime("%m/%d/%Y")):
+        assert "to be in" not in " ".join(read({"x": sure}).notes)
+
+
+def test_percentages_and_plain_numbers_are_not_mixed_silently():
+    percent, plain = (Encoder.fit(pd.DataFrame({"x": x})) for x in ([f"{70 + n}%" for n in N], 70.5 + N))
+    for encoder, cell, said in [(percent, 90, "90 is read as 9,000%"), (plain, "90%", "'90%' is 0.9")]:
+        with pytest.warns(DataWarning, match=said):
+            encoder.transform(pd.DataFrame({"x": [cell]}))
+    with warnings.catch_warnings(action="error"):
+        assert [percent.transform(pd.DataFrame({"x": [cell]})).item() for cell in (0.9, "90%")] == [0.9, 0.9]
+
+
+def test_a_code_that_became_a_number_is_still_that_code():
+    encoder = Encoder.fit(pd.DataFrame({"x": pd.Categorical(["01234", "0", "100"] * 8)}))
+    with warnings.catch_warnings(action="error"):
+        found = encoder.transform(pd.DataFrame({"x": ["0.0", "1234", "100.0"]}))
+    assert_array_equal(found, np.eye(3))

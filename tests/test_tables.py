@@ -150,7 +150,7 @@ def test_a_workbook_number_keeps_its_value_whatever_the_decimal_flag(tmp_path):
         ("x,y\n1,1\n2,2\n3+,3\n", "--text 'x'", {"text": ["X"]}, ["1", "2", "3+"]),
         ("x,y\nkg,m\n1,1\n2,2\n", "--skip-rows 2", {"skip_rows": [2]}, [1, 2]),
         ("x,y\n1,1\n2,5,2\n", "row 3 has 3 cells", {"skip_rows": [3]}, [1]),
-        ("x,y\n1,1\n2,2\nSource: us\n", "row 4 has 1 cell", {"skip_rows": [4]}, [1, 2]),
+        ("x,y\n1,1\n2,2\n3\n", "row 4 has 1 cell", {"skip_rows": [4]}, [1, 2]),
         ("x\n1,5\n2,5\n", "--separator", {"separator": ";"}, [1.5, 2.5]),
         ("x,2020,2021\n1,2,3\n", "--header-row", {"header_row": 1}, [1]),
     ],

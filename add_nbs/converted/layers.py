@@ -50,6 +50,9 @@ class BayesLayer(Layer):
         super().__init__(*arguments, **options)
         self.start(prior, hyperprior, base_variance)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"held": None}  # a copy would never let go of a draw
+
     def start(self, prior: str, hyperprior: str | HyperPrior, base_variance: float | None) -> None:
         """Put a narrow posterior around the present weights, under a new prior."""
         require_choice("prior", prior, LAYER_PRIORS)

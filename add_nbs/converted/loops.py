@@ -93,6 +93,10 @@ def draws(net: nn.Module, x: Any, k: int = 100, seed: int = 0) -> Tensor:
         for own in np.random.SeedSequence(seed).generate_state(k):
             with one_draw(net, own):
                 outputs.append(net(x))
+            if not isinstance(outputs[0], Tensor):
+                raise UserError(
+                    "draws needs a module that returns one tensor. For others, loop over one_draw."
+                )
     return torch.stack(outputs)
 
 # %% ../../nbs/converted/04_loops.ipynb #1d2b0a77

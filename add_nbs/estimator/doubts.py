@@ -60,7 +60,10 @@ def without_summary_rows(X: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
     table = pd.DataFrame(
         {str(i): column.array for i, column in enumerate(inputs + targets)}, X.index, copy=False
     )
-    if not (rows := find_summaries(table)).found.any():
+    if (rows := find_summaries(table)).doubtful.any():
+        remark = f"Kept {described(table, rows.doubtful)}, which does not add up the others."
+        warnings.warn(f"{remark} If it is a total, drop it.", DataWarning, stacklevel=3)
+    if not rows.found.any():
         return X, y, weights
     remark = f"Left out {described(table, rows.found)}: totals or averages of other rows."
     warnings.warn(f'{remark} If that is data, set X.attrs["keep_rows"] = True.', DataWarning, stacklevel=3)

@@ -8,6 +8,7 @@ __all__ = ['MAX_CATEGORIES', 'MAX_FEATURES', 'MAX_ADDED_CELLS', 'CYCLES', 'KINDS
 
 # %% ../../nbs/estimator/01_encoding.ipynb #b95e56a6
 import math
+import re
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
@@ -115,6 +116,11 @@ def _learn(column: pd.Series, kind: str) -> tuple[Rule, int]:
     return Rule(name, kind, [float(np.median(present))], cycles=cycles, marks_gaps=gaps >= 5), gaps
 
 # %% ../../nbs/estimator/01_encoding.ipynb #ac005ff3
+def _loosely(category: str) -> str:
+    """A code that a spreadsheet has taken for a number is still that code: 01234, 1234 and 1234.0."""
+    return re.sub(r"^0*(\d+?)(?:[.,]0)?$", r"\1", fold(category))
+
+
 def _indicators(rule: Rule, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     codes, texts = labels(column)
     place = {category: position for position, category in enumerate(rule.categories)}
@@ -122,9 +128,9 @@ def _indicators(rule: Rule, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     gaps = np.array([*(text not in place and text.lower() in MISSING for text in texts), True])
     loose: dict[str, int] = {}
     for category, position in place.items():
-        key = fold(category)
+        key = _loosely(category)
         loose[key] = position if loose.get(key, position) == position else -1
-    known = np.where(gaps, -1, [*(place.get(text, loose.get(fold(text), -1)) for text in texts), -1])
+    known = np.where(gaps, -1, [*(place.get(text, loose.get(_loosely(text), -1)) for text in texts), -1])
     if (unseen := (known < 0) & ~gaps).any():
         names = listing(text for text, new in zip(texts, unseen, strict=False) if new)
         what = f"{counted(int(unseen[codes].sum()), 'cell')} with a category not seen in training ({names})"
@@ -223,6 +229,14 @@ def _named(frame: pd.DataFrame, names: Iterable[str], positions: Iterable[int]) 
     return pd.DataFrame({n: columns[i] for n, i in zip(names, positions, strict=True)}, copy=False)
 
 
+def _doubt_percentages(rule: Rule, column: pd.Series, interpret: Interpreter) -> None:
+    """Plain numbers in a column of percentages are fractions. Say so if they look a hundred times too large."""
+    usual = column.dropna().abs().to_numpy(float) if column.dtype.kind in "iuf" else np.empty(0)
+    if usual.size and (middle := np.median(usual)) > max(1, 20 * abs(rule.fill[0])):
+        said = f"{rule.name!r} was in percentages, and here has plain numbers: {middle:g} is read as {middle:,.0%}."
+        interpret.note(said, True, (rule.name, "plain"))
+
+
 def _rules(frame: pd.DataFrame, notes: list[str], is_matrix: bool) -> list[Rule]:
     """A rule for each column of values. What they do is added to `notes`."""
     rules, doubts, dropped = [], [], idle_columns(frame, only_identifiers=is_matrix)
@@ -266,7 +280,12 @@ class Encoder:
         """The values of the columns that are used. They are found by name, and extra ones are ignored."""
         kinds = {name: kind for name, kind in self.kinds.items() if kind != "dropped"}
         positions = find_columns(list(kinds), [str(name) for name in frame.columns], self.columns)
-        return interpret(_named(frame, kinds, positions), kinds)
+        given = _named(frame, kinds, positions)
+        units = (self.notation or {}).get("units", {})
+        for rule in self.rules:
+            if rule.kind == "number" and units.get(rule.name) == "%":
+                _doubt_percentages(rule, given[rule.name], interpret)
+        return interpret(given, kinds)
 
     def transform(self, frame: pd.DataFrame) -> np.ndarray:
         """The features of `frame`, as float64 (rows, features)."""

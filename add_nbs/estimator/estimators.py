@@ -740,6 +740,10 @@ class BNNClassifier(ClassifierMixin, _BNN):
         X, y, sample_weight = without_summary_rows(X, y, sample_weight)
         x = self._inputs(X, fitting=True)
         labels = _target(y, len(x))
+        if isinstance(labels[0], pd.Interval):
+            raise UserError(
+                "y holds intervals, as pd.cut makes them. Give their names instead: y.astype(str)."
+            )
         is_text = labels.dtype == object and isinstance(labels[0], str)
         if isinstance(y, pd.Series | pd.DataFrame) and labels.dtype == object and not is_text:
             labels = np.array(labels.tolist())  # pandas keeps booleans and whole numbers as objects too

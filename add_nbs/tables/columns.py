@@ -104,7 +104,9 @@ def labels(column: pd.Series, literal: bool = False) -> tuple[np.ndarray, list[s
     try:
         codes, cells = pd.factorize(column)
     except (TypeError, NotImplementedError):
-        raise UserError(f"column {column.name!r} holds lists or records: give each value a column") from None
+        raise UserError(
+            f"column {column.name!r} holds lists or records: give each value a column, or drop it (--drop)"
+        ) from None
     literal = literal or isinstance(column.dtype, pd.CategoricalDtype)
     texts = [label(cell, literal) for cell in cells.tolist()]
     distinct = sorted({text for text in texts if text is not None})

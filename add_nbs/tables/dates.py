@@ -98,8 +98,23 @@ def _days(days: np.ndarray, formats: list[str], known: np.ndarray) -> np.ndarray
                 micros[i] = (datetime.strptime(days[i], form) - datetime(1970, 1, 1)).days * 86_400e6
     return micros
 
+# %% ../../nbs/internals/tables/10_dates.ipynb #0798d2f5
+_ZONES = {"PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "CST": -6, "CDT": -5, "EST": -5, "EDT": -4, "BST": 1}
+_ZONES |= {"WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9, "AEST": 10, "AEDT": 11}
+
+
+def _with_offsets(text: pa.Array) -> pa.Array:
+    if not matches(text, r".*:\d\d.* (?:[A-Z]{2,3}T|(?:GMT|UTC)[+-].*)").any():
+        return text
+    text = replaced(text, r" (?:GMT|UTC)([+-][\d:]+)(?: \(.*\))?$", r" \1")
+    text = replaced(replaced(text, r" ([+-])(\d(?::\d\d)?)$", r" \10\2"), r" ([+-]\d\d)$", r" \1:00")
+    for name, hours in _ZONES.items():
+        text = replaced(text, f" {name}$", f" {hours:+03}:00")
+    return text
+
 # %% ../../nbs/internals/tables/10_dates.ipynb #7f55655a
 _CLOCKS = ["ISO8601", *(f"%Y-%m-%d %{hour}:%M{rest}%p" for hour in "IH" for rest in ("", ":%S", ":%S.%f"))]
+_CLOCKS += ["%Y-%m-%d %I:%M%p %z", "%Y-%m-%d %I:%M:%S%p %z"]
 _DAY_AND_CLOCK = (
     r"^(?P<day>.{0,40}?\d[^:]{0,20}?)(?:,?(?: at |[T :] *)(?P<clock>\d\d?:\d.*?))?(?: UTC| GMT)?$"
 )
@@ -117,7 +132,10 @@ def _clocks(clock: pa.Array) -> np.ndarray:
 
 def date_readings(text: pa.Array, orders: tuple[str, ...] = ("dmy", "mdy")) -> Readings:
     """The dates in a column, as microseconds since 1970, with the day first and with the month first."""
-    text = replaced(text, r"^(.*) (\d+:\d\d:\d\d)(?: UTC| GMT)? (\d{4})$", r"\1 \3 \2")  # as C's ctime writes
+    text = replaced(
+        text, r"^(.*) (\d+:\d\d:\d\d(?: [A-Z]{3,4})?) (\d{4})$", r"\1 \3 \2"
+    )  # as C's ctime writes
+    text = _with_offsets(text)
     day, clock = pc.extract_regex(replaced(text, r"\pZ+", " "), _DAY_AND_CLOCK).flatten()
     coded = day.dictionary_encode()
     days = np.array([*map(_tidied, coded.dictionary.to_pylist()), ""], object)

@@ -41,7 +41,9 @@ def _looks_like_data(row: Sequence[Any], expected: Sequence[str]) -> bool:
     names = [text for cell in row if (text := str(cell).strip())]
     words = [name for name in names if not re.fullmatch(NUMBER, name.replace(",", "."))]
     counts = any(names == [str(first + i) for i in range(len(names))] for first in (0, 1))
-    return len(words) < len(names) / 2 and not counts and not hits(words, expected)
+    years = [int(name) for name in names if re.fullmatch(r"(19|20)\d\d", name)]
+    yearly = len(years) == len(names) - len(words) > 2 and set(np.diff(years)) in ({1}, {-1}, {5}, {10})
+    return len(words) < len(names) / 2 and not (counts or yearly) and not hits(words, expected)
 
 
 def find_header(rows: Sequence[Sequence[Any]], expected: Sequence[str] = ()) -> int:
@@ -125,6 +127,25 @@ def _lacks_first_name(header: list[str], rows: list[list[Any]], separator: str |
     longer = all(len(row) == len(header) + 1 and row[0].isdecimal() for row in rows)
     return longer and any(row[-1].strip() for row in rows) and len({row[0] for row in rows}) == len(rows)
 
+# %% ../../nbs/internals/tables/03_layout.ipynb #a159e2bb
+def _only_data(
+    rows: Iterable[tuple[int, list[Any]]], header: list[Any] | None, notes: list[str]
+) -> Iterator[tuple[int, list[Any]]]:
+    held: list[tuple[int, list[Any]]] = []
+    wide, repeats = len(header or ()) > 1, 0
+    for number, row in rows:
+        if wide and len(row) == 1 and re.search(r"[^\W\d]\S* +\S| [^\W\d]", str(row[0])):
+            held.append((number, row))
+        elif wide and row == header:
+            notes += [f"Skipped row {number}, and any later one that repeats the header."] * (not repeats)
+            repeats += 1
+        else:
+            while held:
+                yield held.pop(0)
+            yield number, row
+    if held:
+        notes.append(f"Skipped the text below the table, from row {held[0][0]}: {listing(held[0][1])}.")
+
 # %% ../../nbs/internals/tables/03_layout.ipynb #c3370e18
 class Cells:
     """A table's cells as written, in pieces: DataFrames whose index is each row's number in the file."""
@@ -194,6 +215,7 @@ class Cells:
             checked_names(list(names.values()))
             if not self.separator and max(used, default=0) >= width:
                 self.notes.append("Ignored the cells to the right of the last named column.")
-            body, size = chain(top[start:], rows), max(1000, CELLS_PER_PIECE // width)
+            body = _only_data(chain(top[start:], rows), top[start - 1][1] if start else None, self.notes)
+            size = max(1000, CELLS_PER_PIECE // width)
             while len(piece := _frame(islice(body, size), names, width, self.separator)):
                 yield piece

@@ -124,7 +124,8 @@ class _Remarks(_Conventions):
         if draft.unit:
             what = "seconds" if draft.unit in TIME_UNITS else f"numbers in {draft.unit}"
             how = f"{'fractions' if draft.unit == '%' else what}: {cell!r} is {values[row]:.10g}"
-            self.note(f"Read {name!r} as {how}.", not self.for_model, (name, "unit"))
+            new = draft.unit == "%" and self.fitted_on.get("units", {}).get(name) != "%"
+            self.note(f"Read {name!r} as {how}.", new or not self.for_model, (name, "unit"))
         elif self.for_model or not draft.present.any():
             return
         elif draft.kind == "date" and not re.match(r"\d{4}-\d\d-\d\d", cell):
@@ -136,6 +137,13 @@ class _Remarks(_Conventions):
         elif draft.kind == "number" and (zeros := matches(text[:1000], r"0\d{2,}")).any():
             cell = text[int(zeros.argmax())].as_py()
             self.note(f"Read {name!r} as numbers, despite leading zeros as in {cell!r}.{cure}", doubt=True)
+
+    def _doubt_century(self, name: str, text: Any, values: np.ndarray) -> None:
+        last = int(np.nan_to_num(values).argmax())
+        year, cell = str(values[last].astype("M8[us]"))[:4], str(text[last].as_py())
+        if "2040" <= year <= "2068" and year not in cell:
+            rule = "Years of two digits are read as 1969 to 2068: for earlier ones, write all four."
+            self.note(f"Took {cell!r} in {name!r} to be in {year}. {rule}", True, (name, "century"))
 
     def _tell_of_gaps(self, words: Mapping[str, Sequence[str]]) -> None:
         if (names := [name for name in words if words[name]]) and not self.for_model:
@@ -160,6 +168,8 @@ class Interpreter(_Remarks):
             raise DataError(f"{fault}. Correct it" + cure.format(name=name, row=row, cell=cell))
         self._check_unit(name, draft.unit)
         self._explain(column, text, draft, values)
+        if draft.kind == "date":
+            self._doubt_century(name, text, values)
         if draft.kind == "boolean":
             return pd.array(values, "boolean")
         return values.astype("datetime64[us]") if draft.kind == "date" else values

@@ -62,6 +62,8 @@ _TEXT_FORMATS = {
 _UNREAD = {
     rb"(?s).{257}ustar[\0 ]|7z\xbc\xaf|Rar!\x1a|\x1f\x8b": "an archive: unpack it first",
     rb"%PDF-|\x89PNG|\xff\xd8\xff|\x93NUMPY": "not a table: save it as CSV, xlsx or Parquet",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|table|meta|\?xml)[\s>]": "a web page or XML: open it in a spreadsheet, "
+    "and save it as CSV or xlsx",
 }
 
 
@@ -196,6 +198,15 @@ def _choose_sheet(book: Any, name: str | None, expected: Sequence[str]) -> str:
         raise UserError(f"the table could be on any of the sheets {listing(best, 20)}: choose with --sheet")
     return best[0]
 
+# %% ../../nbs/internals/tables/02_sources.ipynb #534d30d0
+def _merged_down(ranges: Sequence[Any], end: Any) -> dict[int, set[int]]:
+    """For a row's number, the columns in which it continues a merged cell."""
+    columns: dict[int, set[int]] = {}
+    for (top, left), (bottom, _) in ranges:
+        for row in range(top + 1, min(bottom, end[0]) + 1):
+            columns.setdefault(row + 1, set()).add(left)
+    return columns
+
 # %% ../../nbs/internals/tables/02_sources.ipynb #f09eca05
 def workbook_rows(path: Path, sheet: str | None, expected: Sequence[str], notes: list[str]) -> Rows:
     """Each row of a sheet, with its number. A formula gives the value that was last saved."""
@@ -216,8 +227,16 @@ def workbook_rows(path: Path, sheet: str | None, expected: Sequence[str], notes:
     notes += [f"Read the sheet {title!r}."] * (len(book.sheet_names) > 1)
     if not cells.start:
         return
+    merged = _merged_down(cells.merged_cell_ranges or [], cells.end)
+    if merged:
+        notes.append(f"Gave each merged cell's value to all the rows that it spans, as in row {min(merged)}.")
+    spread: dict[int, Any] = {}  # each column's last cell of its own
     for number, row in enumerate(cells.iter_rows(), 1):
         typed = [
             int(cell) if type(cell) is float and cell % 1 == 0 and abs(cell) < 1e16 else cell for cell in row
         ]
-        yield number, [""] * cells.start[1] + typed
+        typed = [""] * cells.start[1] + typed
+        if merged and any(cell != "" for cell in typed):
+            spread |= {i: cell for i, cell in enumerate(typed) if i not in merged.get(number, ())}
+            typed = [spread.get(i, cell) for i, cell in enumerate(typed)]
+        yield number, typed

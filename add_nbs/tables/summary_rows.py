@@ -32,6 +32,10 @@ _OTHERS = (
 )
 _UNSPACED = "[合总總小総][计計]|[汇匯]总|集計|[합총소]계"
 _WORD = re.compile(rf"\b(?:{_TOTALS}|{_OTHERS})\b|{_UNSPACED}|平均值?|평균", re.IGNORECASE)
+_STATISTIC = re.compile(  # labels only where they are a whole cell, and stand once
+    r"(n|obs(ervations)?|(25|50|75)%|var(iance)?|range|sem?|standard (deviation|error)|stddev)\W?",
+    re.IGNORECASE,
+)
 _ONLY_TOTAL = re.compile(
     rf"\W*(grand |gran |sub |overall |genel |общий )?({_TOTALS}|{_UNSPACED})( g[eé]n[eé]rale?| geral| \(.*\))?\W*",
     re.IGNORECASE,
@@ -98,7 +102,9 @@ class _Judge:
         vars(other).update({name: vars(self)[name][::-1] for name in ("x", "digit", "spread", "share")})
         return other
 
-    def __call__(self, rows: slice, sums: np.ndarray, others: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    def __call__(
+        self, rows: slice | np.ndarray, sums: np.ndarray, others: np.ndarray, counts: np.ndarray
+    ) -> np.ndarray:
         """The digits of evidence that each row holds `sums` of `counts` rows, or `others`, such as their means."""
         x = self.x[rows]
         slack = self.digit[rows] / 2 + 1e-7 * abs(x)
@@ -112,7 +118,7 @@ class _Judge:
         return np.where((added & (chance < 0.1)).any(-1) | (2 * bad <= good), digits, 0)
 
 # %% ../../nbs/internals/tables/11_summary_rows.ipynb #7a48f006
-_FIGURES = ["mean", "median", "min", "max", "std", "count"]
+_FIGURES = ["mean", "median", "min", "max", "std", "count", "var", "sem"]
 
 
 def _groups(row: int, texts: list[_Texts], plain: np.ndarray) -> list[np.ndarray]:
@@ -128,7 +134,12 @@ def _describes_a_group(judge: _Judge, row: int, groups: list[np.ndarray]) -> flo
     best = 0.0
     for group in groups:
         members = pd.DataFrame(judge.x[group])
-        figures = np.array([*(getattr(members, figure)() for figure in _FIGURES), members.std(ddof=0)])
+        more = [
+            members.std(ddof=0),
+            members.max() - members.min(),
+            *members.quantile([0.25, 0.75]).to_numpy(),
+        ]
+        figures = np.array([*(getattr(members, figure)() for figure in _FIGURES), *more])
         found = judge(slice(row, row + 1), members.sum().to_numpy(), figures, members.count().to_numpy())
         best = max(best, found.max())
     return best
@@ -172,6 +183,18 @@ def _unlabelled_that_stand(x: np.ndarray, digits: np.ndarray, unlabelled: np.nda
         new[row] = (runs_on or beyond[row]) and not doubles.any()
     return new & (digits[new].sum() >= 3 + np.log10(len(x)))
 
+# %% ../../nbs/internals/tables/11_summary_rows.ipynb #a5732332
+def _totals_by_key(judge: _Judge, texts: list[_Texts], asked: np.ndarray, plain: np.ndarray) -> np.ndarray:
+    """The evidence that each `asked` row adds up the `plain` rows with the same value in some column."""
+    digits, members = np.zeros(len(asked)), pd.DataFrame(judge.x[plain])
+    for key in [*(column.codes for column in texts), *judge.x.T] if asked.any() else []:
+        near = np.isin(key[plain], key[asked])
+        groups = members[near].groupby(key[plain][near])
+        sums, counts = (each.reindex(key[asked]).to_numpy(float) for each in (groups.sum(), groups.count()))
+        found = judge(asked, sums, sums * np.nan, np.where(counts > 1, counts, 0))
+        digits[asked] = np.fmax(digits[asked], found)
+    return digits
+
 # %% ../../nbs/internals/tables/11_summary_rows.ipynb #0f3f89d8
 def _by_arithmetic(x: np.ndarray, texts: list[_Texts], kinds: np.ndarray) -> np.ndarray:
     """Which rows are summaries. `kinds` numbers each row's label, and is -1 where it has none."""
@@ -188,7 +211,8 @@ def _by_arithmetic(x: np.ndarray, texts: list[_Texts], kinds: np.ndarray) -> np.
         found |= _unlabelled_that_stand(judge.x, digits, ~(labelled | found)[::way])[::way]
         found |= labelled & ~np.isnan(digits[::way])
         found = np.where(labelled, (np.bincount(kinds + 1, found) > sizes / 2)[kinds + 1], found)
-    return found
+    keyed = _totals_by_key(down, texts, labelled & ~found & (sizes[kinds + 1] > 1), ~labelled & ~found) >= bar
+    return found | (np.bincount(kinds + 1, keyed) > sizes / 2)[kinds + 1]
 
 # %% ../../nbs/internals/tables/11_summary_rows.ipynb #8901aeff
 @dataclass
@@ -204,15 +228,20 @@ def find_summaries(cells: pd.DataFrame, first: Sequence[str] = (), decimal: str 
     x, texts = _numbers_and_texts(cells, first, decimal)
     kinds, called_total = np.full(len(cells), -1), np.full(len(cells), np.inf)  # how often, if at all
     for column in texts:
-        kinds = np.where((kinds < 0) & column.where(_WORD.search), kinds.max() + 1 + column.codes, kinds)
         repeats = np.bincount(column.codes + 1)[column.codes + 1]
+        named = column.where(_WORD.search) | (column.where(_STATISTIC.fullmatch) & (repeats == 1))
+        kinds = np.where((kinds < 0) & named, kinds.max() + 1 + column.codes, kinds)
         called_total = np.where(column.where(_ONLY_TOTAL.fullmatch), repeats, called_total)
     kinds = np.unique(np.r_[-1, kinds], return_inverse=True)[1][1:] - 1
     found = _by_arithmetic(x, texts, kinds) if x.size and len(x) > 2 else np.zeros(len(cells), bool)
     last = np.flatnonzero(~found)[-1:]
     if last.size and called_total[last[0]] == 1 and _ONLY_TOTAL.fullmatch(_name(cells, last[0])[0]):
         found[last] = len(cells) > 2
-    return Summaries(found, (called_total <= max(1, len(cells) / 10)) & ~found & (len(cells) > 2))
+    doubtful = called_total <= max(1, len(cells) / 10)
+    if x.size and (plain := (kinds < 0) & ~found).sum() >= 10:  # or labelled, and far above every other row
+        towers = abs(x) > 1.5 * np.nan_to_num(abs(x[plain])).max(0)
+        doubtful |= (kinds >= 0) & (towers.mean(1) >= 0.5)
+    return Summaries(found, doubtful & ~found & (len(cells) > 2))
 
 
 def may_have_summaries(cells: pd.DataFrame) -> bool:

@@ -54,10 +54,18 @@ def _are_codes(sample: pa.Array, before: str, after: str) -> bool:
     stuck = re.fullmatch(r"(?![gmlshdtxkyVWLKMN])[A-Za-z]|(st|nd|rd|th) .*", after)
     return bool(stuck and matches(sample, rf"\d+\Q{after}\E").any())
 
+# %% ../../nbs/internals/tables/09_units.ipynb #0e00d2f2
+def _dashes_as_zeros(text: pa.Array) -> pa.Array:
+    if not pc.any(pc.match_substring_regex(text, r"[-\x{2013}](\D|$)")).as_py():
+        return text
+    text = replaced(text, r"(\d[.,])[-\x{2013}]{1,2}(\D*)$", r"\100\2")
+    text = replaced(text, rf"^(\pL{{0,3}}{SIGNS})\pZ*-$", r"\10")
+    return replaced(text, rf"^-\pZ+({SIGNS})$", r"0 \1")
+
 # %% ../../nbs/internals/tables/09_units.ipynb #99c6b3ac
 def without_unit(text: pa.Array, are_numbers: bool = False) -> tuple[pa.Array, str]:
     """A column without the unit that its numbers share, and that unit. If they `are_numbers`, they are no codes."""
-    if not (units := units_of(text)):
+    if not (units := units_of(text := _dashes_as_zeros(text))):
         return text, ""
     [((before, after), _)], sample = units.most_common(1), text.drop_null()[:1000]
     unit = f"{before} {after}".strip()
@@ -74,7 +82,7 @@ def without_unit(text: pa.Array, are_numbers: bool = False) -> tuple[pa.Array, s
         spelt = rf"\Q{singular(word)}\E" + "s?" * (
             singular(word + "s") != word + "s" or singular(word) != word
         )
-        bare = replaced(bare, rf"^([(+\-\x{{2212}}]?){spelt}\pZ?|\pZ?{spelt}(\)?)$", r"\1\2")
+        bare = replaced(bare, rf"^([(+\-\x{{2212}}]?){spelt}\pZ*|\pZ*{spelt}(\)?)$", r"\1\2")
     if unit == "%":  # a hundredth, as in a spreadsheet; a bare number among percentages could be either
         bare = pc.if_else(matches(text, ".*%.*|0"), bare, replaced(text, "$", " without %"))
     return bare, unit

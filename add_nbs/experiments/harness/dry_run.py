@@ -142,9 +142,7 @@ def _of_steps(steps: pd.DataFrame) -> list[str]:
         {"networks": "sum", "steps": "sum", "longest": "max"},
     )
     if len(launches := steps[steps["where"] == "the kernels"].groupby(["kernel", "launch"]).agg(how)):
-        title = (
-            f"Launches, cut into slices of {SLICE} s. A network joins the next slice as soon as it is ready."
-        )
+        title = f"The plan for a GPU. Its kernels run for {SLICE} s at a time, and a network joins as soon as it is ready."
         said.append(f"{title}\n{_table(launches)}")
     if len(trained):
         shares = ", ".join(
