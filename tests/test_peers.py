@@ -30,6 +30,8 @@ TRIALS = {  # how to set each library up, and how many blocks of steps to take
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("library", TRIALS)
 def test_the_loss_falls(library):
+    if library == "pyro" and not hasattr(torch.jit, "script"):
+        pytest.skip("Pyro needs torch.jit.script, which this torch lacks")
     pytest.importorskip(library)
     prepare, blocks = TRIALS[library]
     trainer = prepare(rate=1e-2)

@@ -46,7 +46,7 @@ def heavy_weights(weights: np.ndarray) -> list[str]:
 def without_summary_rows(X: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
     """The arguments of a fit, less the rows of a DataFrame that are totals or averages of other rows."""
     try:
-        rows_of_y = np.shape(y)[:1]
+        rows_of_y = np.asarray(y).shape[:1]
     except ValueError:  # rows of unequal lengths: the check of the targets says so
         rows_of_y = ()
     if not isinstance(X, pd.DataFrame) or X.attrs.get("keep_rows") or rows_of_y != (len(X),) or X.empty:
