@@ -95,7 +95,8 @@ def _predict_cost(size: Size, path: Path) -> dict[str, Any]:
     model: Any = load(path)
     X, _ = table(size.new_rows, size.columns, size.categories, seed=1)
     model.predict(X[:1])
-    return {"predict": _cost(lambda: model.predict(X, return_std=True))}
+    first, *later = (_cost(lambda: model.predict(X, return_std=True)) for _ in range(5))
+    return {"predict": first | {"seconds": min(cost["seconds"] for cost in (first, *later))}}
 
 
 def costs(sizes: list[Any]) -> Iterator[dict[str, Any]]:
