@@ -148,3 +148,16 @@ def test_a_damaged_notation_is_refused(key, value):
     data["notation"][key] = value
     with pytest.raises(UserError, match="damaged"):
         Encoder.from_dict(data)
+
+
+@pytest.mark.filterwarnings("ignore::add_nbs.tables.columns.DataWarning")
+def test_columns_copied_in_blocks_equal_those_taken_one_by_one():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(3000, 200))).add_prefix("x").astype({"x3": "f4", "x9": "Float64"})
+    frame.insert(5, "kind", rng.choice(list("abc"), 3000))
+    encoder = Encoder.fit(frame := frame.assign(x7=rng.integers(0, 9, 3000), x8=1.0))
+    frame.loc[4, "x150"] = np.nan
+    new = frame.iloc[:, ::-1].set_axis(np.arange(3000) // 2)
+    found = encoder.transform(new)
+    np.testing.assert_array_equal(found, encoder.transform(new.astype(object)))
+    assert found.shape == (3000, 202) and np.isfinite(found).all()

@@ -256,6 +256,22 @@ def _rules(frame: pd.DataFrame, notes: list[str], is_matrix: bool) -> list[Rule]
     _warn(doubts)
     return rules
 
+# %% ../../nbs/estimator/01_encoding.ipynb #cfb47291
+def _is_plain(rule: Rule, dtype: Any, notation: dict[str, Any]) -> bool:
+    special = rule.marks_gaps or notation.get("missing") or rule.name in notation.get("units", ())
+    return rule.kind == "number" and isinstance(dtype, np.dtype) and dtype.kind in "iuf" and not special
+
+
+def _copy_columns(
+    frame: pd.DataFrame, sources: np.ndarray, matrix: np.ndarray, places: np.ndarray
+) -> np.ndarray:
+    """Copy columns into `matrix`, and say which of them are finite throughout."""
+    finite, size = np.zeros(len(sources), bool), max(1, 2**18 // max(1, len(frame)))
+    for part in (slice(start, start + size) for start in range(0, len(sources), size)):
+        matrix[:, places[part]] = block = frame.iloc[:, sources[part]].to_numpy(float)
+        finite[part] = np.isfinite(block).all(0)
+    return finite
+
 # %% ../../nbs/estimator/01_encoding.ipynb #9f7f177c
 @dataclass
 class Encoder:
@@ -289,12 +305,19 @@ class Encoder:
 
     def transform(self, frame: pd.DataFrame) -> np.ndarray:
         """The features of `frame`, as float64 (rows, features)."""
-        values = self.read(frame, interpret := Interpreter(None, self.notation or {}))
-        _warn(interpret.doubts)
-        matrix, start = np.empty((len(frame), len(self.feature_names))), 0
-        for block in (_apply(rule, values[rule.name]) for rule in self.rules if rule.kind != "dropped"):
-            matrix[:, start : start + block.shape[1]] = block
-            start += block.shape[1]
+        used, notation = [rule for rule in self.rules if rule.kind != "dropped"], self.notation or {}
+        names, starts = [rule.name for rule in used], np.cumsum([0, *(len(r.feature_names) for r in used)])
+        positions = np.array(find_columns(names, [str(name) for name in frame.columns], self.columns))
+        matrix, dtypes = np.empty((len(frame), starts[-1])), frame.dtypes.tolist()
+        plain = [i for i, rule in enumerate(used) if _is_plain(rule, dtypes[positions[i]], notation)]
+        copied = np.array(plain, int)[_copy_columns(frame, positions[plain], matrix, starts[plain])]
+        if rest := np.setdiff1d(range(len(used)), copied).tolist():
+            others = pd.DataFrame({names[i]: frame.iloc[:, positions[i]] for i in rest}, copy=False)
+            interpret = Interpreter(None, notation)
+            values = Encoder([used[i] for i in rest], [], notation).read(others, interpret)
+            _warn(interpret.doubts)
+            for i in rest:
+                matrix[:, starts[i] : starts[i + 1]] = _apply(used[i], values[names[i]])
         return matrix
 
     @property
