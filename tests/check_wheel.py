@@ -96,7 +96,10 @@ def lend_kernels(site):
 
 
 def use(home, work):
-    names = ", ".join(".".join(path.with_suffix("").parts) for path in MODULES if path.name[0] != "_")
+    kernels = [path for path in MODULES if "\nimport triton\n" in (TOP / path).read_text("utf-8")]
+    assert {path.parent.name for path in kernels} == {"gpu"}  # all the rest must import without Triton
+    modules = [path for path in MODULES if path.name[0] != "_" and path not in kernels]
+    names = ", ".join(".".join(path.with_suffix("").parts) for path in modules)
     where = run(work, home / "bin" / "python", "-c", f"import {names}; print(add_nbs.__file__)")
     assert Path(where.strip()).is_relative_to(home), where
 
