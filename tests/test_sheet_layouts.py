@@ -103,3 +103,11 @@ def test_subtotals_that_no_longer_add_up_get_a_remark(read):
 def test_intervals_as_classes_get_a_cure():
     with pytest.raises(UserError, match=r"astype\(str\)"):
         BNNClassifier().fit(H[["area"]], pd.cut(H.y, 3))
+
+
+def test_a_blank_merged_cell_borrows_nothing_from_above(tmp_path):
+    H.to_excel(path := tmp_path / "t.xlsx", index=False)
+    (book := load_workbook(path)).active.insert_rows(10)
+    book.active.merge_cells("B10:B12")
+    book.save(path)
+    assert_array_equal(read_table(path).frame.area, H.area.mask(H.index.isin([8, 9])))

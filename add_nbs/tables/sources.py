@@ -236,7 +236,8 @@ def workbook_rows(path: Path, sheet: str | None, expected: Sequence[str], notes:
             int(cell) if type(cell) is float and cell % 1 == 0 and abs(cell) < 1e16 else cell for cell in row
         ]
         typed = [""] * cells.start[1] + typed
-        if merged and any(cell != "" for cell in typed):
+        if merged:
             spread |= {i: cell for i, cell in enumerate(typed) if i not in merged.get(number, ())}
-            typed = [spread.get(i, cell) for i, cell in enumerate(typed)]
+            if any(cell != "" for cell in typed):  # an empty row stays empty
+                typed = [spread.get(i, cell) for i, cell in enumerate(typed)]
         yield number, typed
