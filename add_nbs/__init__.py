@@ -6,13 +6,8 @@ the package does not import torch.
 
 __version__ = "0.1.0"
 
-import sys
 from importlib import import_module
 from typing import Any
-
-from .moved import OldNames as _OldNames
-
-sys.meta_path.append(_OldNames())
 
 _HOMES = {
     "InverseGamma": "priors.hyperpriors",

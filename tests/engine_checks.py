@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_leaves
 
 from add_nbs.estimator.predictor import Predictor
 from add_nbs.training.cuda_graphs import GraphEngine
+from add_nbs.training.engines import FusedEngine
 from add_nbs.training.fused.fit import kernel_noise
 from add_nbs.training.schedules import Schedule, TrainingSet, plan
 from add_nbs.training.torch_engine import TorchEngine
-from add_nbs.training.train import FusedEngine
 
 SEED = 11
 

@@ -15,7 +15,7 @@ TOP = Path(__file__).parents[1]
 MODULES = sorted(
     ".".join(path.relative_to(TOP).with_suffix("").parts) for path in TOP.glob("add_nbs/**/[!_]*.py")
 )
-PLUMBING = {"errors", "files", "fingerprints", "mixture", "moved", "style"}
+PLUMBING = {"errors", "files", "fingerprints", "mixture", "style"}
 METHOD = {"priors", "networks", "training"}
 MAY_IMPORT = {
     **dict.fromkeys([*PLUMBING, "data", "priors", "tables"], set()),
@@ -26,7 +26,7 @@ MAY_IMPORT = {
     "converted": METHOD,
     "nn": {"converted"},
     "estimator": METHOD | {"sampling", "tables"},
-    "commands": {"data", "estimator", "tables"},
+    "commands": {"data", "estimator", "tables", "training"},
     "experiments": METHOD | {"data", "baselines", "sampling", "estimator", "tables", "nn"},
     "cli": {"commands", "estimator", "experiments"},
 }

@@ -18,9 +18,10 @@ from add_nbs.networks.horseshoe import HorseshoeNet
 from add_nbs.networks.likelihoods import CountNoise, StudentNoise
 from add_nbs.networks.resnet import BayesResNet
 from add_nbs.priors.scales import PRIORS
+from add_nbs.training.engines import choose_engine
 from add_nbs.training.recipes import RECIPES
 from add_nbs.training.schedules import Schedule, TrainingSet
-from add_nbs.training.train import choose_engine, train
+from add_nbs.training.train import train
 
 HYPERPRIORS = [LogUniform(), HalfCauchy(0.3), InverseGamma(2.0, 0.1)]
 ENGINES = ["fused", "torch"]

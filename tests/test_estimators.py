@@ -27,8 +27,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from add_nbs import BNNClassifier, BNNRegressor, HalfCauchy, load
 from add_nbs.errors import DataError, UserError
 from add_nbs.estimator import estimators, members
-from add_nbs.estimator.encoding import DataWarning
 from add_nbs.estimator.members import ESTIMATOR_PRIORS
+from add_nbs.tables.columns import DataWarning
 from add_nbs.training import depth_search
 from add_nbs.training.train import train
 

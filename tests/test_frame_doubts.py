@@ -6,7 +6,7 @@ import pytest
 
 from add_nbs import BNNClassifier, BNNRegressor, load
 from add_nbs.cli import main
-from add_nbs.estimator.encoding import DataWarning
+from add_nbs.tables.columns import DataWarning
 
 TINY = {"depth": 1, "width": 4, "members": 1, "steps": 50, "noise": "constant", "random_state": 0}
 AREA = np.random.default_rng(0).normal(90, 20, 40).round(1)

@@ -20,8 +20,8 @@ from sklearn.feature_selection import RFE, SelectFromModel, SequentialFeatureSel
 from add_nbs import BayesResNet, BNNClassifier, BNNRegressor, HorseshoeNet, load, nn
 from add_nbs.errors import UserError
 from add_nbs.estimator import members
-from add_nbs.estimator.encoding import DataWarning
 from add_nbs.estimator.inputs import memory, rows
+from add_nbs.tables.columns import DataWarning
 from add_nbs.training import progress
 from add_nbs.training.schedules import Schedule, TrainingSet
 from add_nbs.training.simd.lanes import kernel

@@ -15,11 +15,12 @@ from threadpoolctl import threadpool_limits
 
 from add_nbs import BNNRegressor, LogUniform
 from add_nbs.estimator import ensembles, members, scaling
-from add_nbs.estimator.ensembles import mean_and_scale, side_by_side
 from add_nbs.estimator.members import Design, fit_member
+from add_nbs.estimator.scaling import mean_and_scale
 from add_nbs.experiments.speed import growth, large_tables
 from add_nbs.training.pruning import Judge
 from add_nbs.training.schedules import Schedule, TrainingSet
+from add_nbs.training.threads import side_by_side
 
 TOP = Path(__file__).parents[1]
 TINY = dict(depth=2, width=8, members=2, steps=200, random_state=0)

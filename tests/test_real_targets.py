@@ -14,7 +14,7 @@ from sklearn.feature_selection import SelectFromModel
 from add_nbs import BNNClassifier, BNNRegressor, load
 from add_nbs.commands import report
 from add_nbs.errors import UserError
-from add_nbs.estimator.encoding import DataWarning
+from add_nbs.tables.columns import DataWarning
 
 both = pytest.mark.parametrize("inference", ["sampled", "variational"])
 rng = np.random.default_rng(0)

@@ -17,9 +17,9 @@ from add_nbs import BNNClassifier, BNNRegressor, load
 from add_nbs.commands.report import write_report
 from add_nbs.errors import UserError
 from add_nbs.estimator import sampled_fit
-from add_nbs.estimator.encoding import DataWarning
 from add_nbs.estimator.members import ESTIMATOR_PRIORS
 from add_nbs.experiments.accuracy.small_problems import small_problem
+from add_nbs.tables.columns import DataWarning
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(100, 3))

@@ -23,7 +23,7 @@ from add_nbs.commands import report
 from add_nbs.commands.fit_table import held_out_rows, score
 from add_nbs.errors import UserError
 from add_nbs.estimator import sampled_fit
-from add_nbs.estimator.encoding import DataWarning
+from add_nbs.tables.columns import DataWarning
 
 TINY = dict(depth=1, width=6, members=1, steps=300, learning_rate=0.03, noise="constant", random_state=0)
 SAMPLED = TINY | dict(inference="sampled", learning_rate="auto", steps=200, prune=False)

@@ -16,8 +16,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from add_nbs.errors import UserError
 from add_nbs.estimator import encoding
-from add_nbs.estimator.encoding import DataWarning, Encoder
+from add_nbs.estimator.encoding import Encoder
 from add_nbs.tables import layout
+from add_nbs.tables.columns import DataWarning
 from add_nbs.tables.reading import read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::add_nbs.tables.columns.DataWarning")

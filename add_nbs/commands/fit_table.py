@@ -6,7 +6,7 @@
 __all__ = ['MAX_CLASSES', 'check_output', 'choose_task', 'split_table', 'held_out_rows', 'score', 'fit_table', 'fit_record',
            'facts', 'account']
 
-# %% ../../nbs/internals/commands/02_fit_table.ipynb #00470734
+# %% ../../nbs/internals/commands/02_fit_table.ipynb #da0552db
 import atexit
 import gc
 import os
@@ -24,11 +24,11 @@ from sklearn.preprocessing import StandardScaler
 
 from ..data.metrics import rmse
 from ..errors import DataError, UserError
-from ..estimator.encoding import DataWarning, Encoder
-from ..estimator.ensembles import side_by_side
+from ..estimator.encoding import Encoder
 from ..estimator.estimators import BNNClassifier, BNNRegressor
 from ..estimator.targets.several import no_signal
 from add_nbs.tables.columns import (
+    DataWarning,
     checked_values,
     counted,
     find_columns,
@@ -41,6 +41,7 @@ from add_nbs.tables.columns import (
     why_idle,
 )
 from ..tables.reading import Table, read_table
+from ..training.threads import side_by_side
 
 # %% ../../nbs/internals/commands/02_fit_table.ipynb #248f4b36
 def check_output(path: Path, *others: Path) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FAR', 'as_written', 'predictions', 'predict_table']
 
-# %% ../../nbs/internals/commands/03_predict_table.ipynb #4a62790a
+# %% ../../nbs/internals/commands/03_predict_table.ipynb #6046f91a
 import csv
 import shutil
 import warnings
@@ -21,16 +21,17 @@ import pyarrow as pa
 
 from .fit_table import check_output, fit_record
 from ..errors import DataError, UserError
-from ..estimator.encoding import DataWarning, Encoder, Rule, warn_of_cells
+from ..estimator.encoding import Encoder, Rule, warn_of_cells
 from ..estimator.estimators import load
 from ..estimator.relevance import inputs_read
 from ..files import open_atomically
-from ..tables.columns import checked_values, counted, listing, match_names
+from ..tables.columns import DataWarning, checked_values, counted, listing, match_names
 from ..tables.layout import Cells
-from ..tables.notation import SIGNS, matches
 from ..tables.reading import Interpreter, without_summaries
 from ..tables.sources import Options
 from ..tables.summary_rows import may_have_summaries
+from ..tables.text import matches
+from ..tables.units import SIGNS
 
 # %% ../../nbs/internals/commands/03_predict_table.ipynb #aa874d9a
 _HARMLESS = rf"[+-]+|[+-]{SIGNS}?[.,]?\d[\d.,'\pZ]*(?:[eE][+-]?\d+)?\pZ?(?:{SIGNS}|[\pL°]*)|(?i:[+-]inf)"

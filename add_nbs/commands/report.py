@@ -6,7 +6,7 @@
 __all__ = ['MOST_ROWS', 'MOST_POINTS', 'MOST_EFFECTS', 'MOST_CLASSES', 'regression_checks', 'classification_checks',
            'write_report']
 
-# %% ../../nbs/internals/commands/05_report.ipynb #f5b3487f
+# %% ../../nbs/internals/commands/05_report.ipynb #6c8fed84
 import base64
 import warnings
 from collections import Counter
@@ -29,12 +29,12 @@ from add_nbs.commands.report_pictures import (
 )
 from ..errors import UserError
 from ..estimator.effects import effects
-from ..estimator.encoding import DataWarning
 from ..estimator.estimators import BNNClassifier, BNNRegressor
 from ..estimator.members import RESNET_PRIORS
 from ..estimator.targets.several import in_order, no_signal
 from ..files import write_atomically
 from ..style import PALETTE, render, style
+from ..tables.columns import DataWarning
 
 # %% ../../nbs/internals/commands/05_report.ipynb #18b2c999
 MOST_ROWS, MOST_POINTS, MOST_EFFECTS, MOST_CLASSES = 5000, 200, 6, 10

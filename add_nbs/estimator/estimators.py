@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BNNRegressor', 'BNNClassifier', 'load']
 
-# %% ../../nbs/estimator/16_estimators.ipynb #924d940f
+# %% ../../nbs/estimator/16_estimators.ipynb #eec4e8ea
 import copy
 import warnings
 from dataclasses import replace
@@ -36,7 +36,7 @@ from add_nbs.estimator.doubts import (
     wild_values,
     without_summary_rows,
 )
-from .encoding import DataWarning, Encoder, warn_of_cells
+from .encoding import Encoder, warn_of_cells
 from .ensembles import Choices, fit_ensemble
 from .features import RAMPS
 from .inputs.memory import require_memory
@@ -64,7 +64,7 @@ from ..priors.hyperpriors import HyperPrior, as_hyperprior
 from ..sampling.chains import Plan
 from ..sampling.gibbs import can_sample, ladder
 from ..sampling.model import HYPERPRIOR
-from ..tables.columns import counted
+from ..tables.columns import DataWarning, counted
 from ..training.host import usual_settings
 from ..training.threads import one_torch_thread
 from ..training.train import choose_device

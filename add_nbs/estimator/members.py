@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Net', 'RESNET_PRIORS', 'ESTIMATOR_PRIORS', 'Watch', 'WORK_BETWEEN_CHECKS', 'default_schedule', 'Design', 'Member',
-           'starting_logvar', 'line_up', 'shape_members', 'polish_members', 'fit_members', 'fit_member', 'Check']
+           'starting_logvar', 'line_up', 'shape_members', 'polish_members', 'fit_members', 'fit_member']
 
 # %% ../../nbs/estimator/04_members.ipynb #9fc9a2ee
 import copy
@@ -156,9 +156,8 @@ def line_up(
 
     return [varied(variants[number % len(variants)]) for number in range(members)]
 
-# %% ../../nbs/estimator/04_members.ipynb #c2e483be
+# %% ../../nbs/estimator/04_members.ipynb #351a89b9
 Watch: TypeAlias = Callable[[int], None]
-_all_ = ["Check"]
 WORK_BETWEEN_CHECKS = 2**30  # numbers touched for one row, times rows, times steps
 
 

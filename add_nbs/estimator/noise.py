@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['MARGIN', 'MOST_ROWS', 'noise_design', 'fit_noise']
 
-# %% ../../nbs/estimator/06_noise.ipynb #671e7afd
+# %% ../../nbs/estimator/06_noise.ipynb #5ffe8259
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from .members import Check, Design, Net, fit_member
+from .members import Design, Net, fit_member
 from .predictor import Predictor
 from ..networks.likelihoods import LOG_2PI, InputDependentNoise
-from ..training.schedules import TrainingSet
+from ..training.schedules import Check, TrainingSet
 
 # %% ../../nbs/estimator/06_noise.ipynb #0f1b47ef
 MARGIN, MOST_ROWS = 3.0, 50_000

@@ -46,14 +46,14 @@ class Layer(nn.Module):
         """Drop all but the inputs and the units that these masks mark."""
         raise NotImplementedError
 
-# %% ../../nbs/internals/core/11_network_base.ipynb #e3e1305f
+# %% ../../nbs/internals/core/11_network_base.ipynb #676e4215
 class PruningMap(nn.Module):
     """Which of `n_in` units a layer reads, with what offset, and which units it writes."""
 
     reads: Tensor
     writes: Tensor
     offset: Tensor
-    n_in: int | None = None  # unknown only in a layer that was pickled by release 0.1
+    n_in: int
 
     def map_all(self, n_in: int, n_out: int) -> None:
         """Start with nothing pruned."""
@@ -64,7 +64,7 @@ class PruningMap(nn.Module):
 
     def read(self, h: Tensor) -> Tensor:
         """The layer's inputs, from the stream `h`."""
-        require_width(h, self.n_in or h.shape[-1], "layer")
+        require_width(h, self.n_in, "layer")
         return (h if h.shape[-1] == len(self.reads) else h.index_select(-1, self.reads)) + self.offset
 
     def add_to(self, h: Tensor, added: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ def sample_product(a: Tensor, mu: Tensor, logvar: Tensor, normal: Normal = torch
     mean, variance = a @ mu, a**2 @ logvar.exp()  # (..., rows, n_out)
     return mean + (variance + TINY_VARIANCE).sqrt() * normal(mean)
 
-# %% ../../nbs/depth/03_resnet.ipynb #89fa9d62
+# %% ../../nbs/depth/03_resnet.ipynb #8ea42090
 class BayesLinear(Factorised, PruningMap, Layer):
     """A linear layer with a factorised Gaussian posterior, a point-estimate bias and a learned prior."""
 
@@ -90,7 +90,7 @@ class BayesLinear(Factorised, PruningMap, Layer):
 
     def sample(self, generator: torch.Generator | None = None) -> Tensor:  # type: ignore[override]
         drawn = super().sample(None, generator)
-        rows = drawn.new_zeros(self.n_in or len(drawn), drawn.shape[1]).index_copy(0, self.reads, drawn)
+        rows = drawn.new_zeros(self.n_in, drawn.shape[1]).index_copy(0, self.reads, drawn)
         return torch.cat([rows, self.bias + self.offset @ drawn])
 
     def keep(self, rows: Tensor, columns: Tensor) -> None:
@@ -102,7 +102,7 @@ class BayesLinear(Factorised, PruningMap, Layer):
         prior = f"{self.prior}, {self.hyperprior}, s0^2={self.base_variance}"
         return f"{len(self.reads)} -> {len(self.writes)}, {prior}"
 
-# %% ../../nbs/depth/03_resnet.ipynb #6393448f
+# %% ../../nbs/depth/03_resnet.ipynb #b1159977
 ACTIVATIONS = ("relu", "leaky_relu", "elu", "gelu", "silu", "softplus", "tanh")
 
 
@@ -113,8 +113,6 @@ class BayesResNet(BayesianNetwork):
     defaults to Gaussian noise of a learned variance. Without a `seed`, torch's global generator is used.
     `activation` is one of `ACTIVATIONS`. Only relu has a compiled kernel.
     """
-
-    activation: str = "relu"
 
     def __init__(
         self,

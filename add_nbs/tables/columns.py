@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['MAX_COLUMNS', 'ISO_DATE', 'EXPECTED', 'DataWarning', 'listing', 'counted', 'checked_names', 'fold', 'match_names',
            'find_columns', 'label', 'labels', 'is_a_label', 'typed_kind', 'kind_of', 'is_typed_as', 'values',
-           'checked_values', 'why_idle', 'idle_columns', 'MISSING', 'MISSING_VALUE', 'TRUTH', 'NUMBER', 'mostly',
-           'says_yes_or_no']
+           'checked_values', 'why_idle', 'idle_columns']
 
-# %% ../../nbs/internals/tables/01_columns.ipynb #59eb28f0
+# %% ../../nbs/internals/tables/01_columns.ipynb #5ef7b717
 import re
 import unicodedata
 from collections import Counter
@@ -20,11 +19,9 @@ from pandas.api import types
 
 from ..errors import DataError, UserError
 from .dates import microseconds
-from .notation import clashes, draft_of, mostly, says_yes_or_no, verdict  # noqa: F401
-from .text import MISSING, MISSING_VALUE, NUMBER, TRUTH, as_text, matches  # noqa: F401
+from .notation import clashes, draft_of, verdict
+from .text import MISSING, NUMBER, as_text, matches
 from .units import singular, units_of
-
-_all_ = ["MISSING", "MISSING_VALUE", "TRUTH", "NUMBER", "mostly", "says_yes_or_no"]
 
 # %% ../../nbs/internals/tables/01_columns.ipynb #b176eb7f
 class DataWarning(UserWarning):

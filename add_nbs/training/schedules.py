@@ -15,14 +15,12 @@ from numpy.typing import ArrayLike
 
 from ..errors import UserError, require_count, require_positive
 
-# %% ../../nbs/depth/04_schedules.ipynb #b255c48b
+# %% ../../nbs/depth/04_schedules.ipynb #0983726b
 class TrainingSet:
     """Inputs (rows, n_in) or images (rows, ...), targets (rows,) and optional row weights, as finite float32 arrays.
 
     For a likelihood of several targets, give their number, and `y` as (rows, n_targets).
     """
-
-    n_targets: int = 1
 
     def __init__(
         self, x: ArrayLike, y: ArrayLike, weights: ArrayLike | None = None, n_targets: int = 1

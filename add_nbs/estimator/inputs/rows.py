@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EncodedRows', 'encoded']
 
-# %% ../../../nbs/internals/core/19_encoded_rows.ipynb #48cf5ba5
+# %% ../../../nbs/internals/core/19_encoded_rows.ipynb #9a60186c
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..encoding import DataWarning, Encoder
+from ..encoding import Encoder
+from ...tables.columns import DataWarning
 from ...tables.reading import Interpreter
 
 # %% ../../../nbs/internals/core/19_encoded_rows.ipynb #8d8cdc70

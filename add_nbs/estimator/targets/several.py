@@ -6,7 +6,7 @@
 __all__ = ['has_several', 'in_order', 'SeveralPredictors', 'SeveralDistributions', 'fit_each', 'gather', 'per_target',
            'describe_each', 'no_signal', 'summarise_each']
 
-# %% ../../../nbs/estimator/17_several_targets.ipynb #59250210
+# %% ../../../nbs/estimator/17_several_targets.ipynb #10a5dad4
 import copy
 import warnings
 from collections import Counter
@@ -23,10 +23,9 @@ from torch import Tensor, nn
 
 from ...errors import UserError
 from ..distribution import PredictiveDistribution
-from ..encoding import DataWarning
 from ..inputs.seeds import as_generator, as_random_state
 from ..predictor import Predictor
-from ...tables.columns import listing
+from ...tables.columns import DataWarning, listing
 
 # %% ../../../nbs/estimator/17_several_targets.ipynb #8b0c7ca4
 def has_several(y: Any) -> bool:

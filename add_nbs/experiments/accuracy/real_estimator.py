@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EFFORTS', 'seconds_without_compiling', 'train_ours']
 
-# %% ../../../nbs/results/accuracy/08_real_estimator.ipynb #9cf987dc
+# %% ../../../nbs/results/accuracy/08_real_estimator.ipynb #99a95911
 import time
 import warnings
 from collections.abc import Callable
@@ -14,10 +14,10 @@ from typing import Any
 
 from numba.core import event
 
-from ...estimator.encoding import DataWarning
 from ...estimator.estimators import BNNClassifier, BNNRegressor
 from .real_peers import toy_trial, trial_of
 from ..harness.experiment import Job, Outcome
+from ...tables.columns import DataWarning
 
 # %% ../../../nbs/results/accuracy/08_real_estimator.ipynb #ae8371c8
 class _CompilerClock(event.Listener):

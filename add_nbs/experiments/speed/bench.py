@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['OTHER_STEP', 'OURS', 'PEERS', 'CONTENDERS', 'ROUNDS', 'Entry', 'Contender', 'takes_part', 'timings', 'turns', 'bench',
-           'case_of', 'name_of', 'as_text', 'seconds_per_step']
+           'case_of', 'name_of', 'as_text']
 
-# %% ../../../nbs/engines/10_bench.ipynb #872a0dda
+# %% ../../../nbs/engines/10_bench.ipynb #c7a77110
 import math
 import os
 import tempfile
@@ -20,10 +20,8 @@ from typing import Any, NamedTuple
 
 from ...errors import UserError
 from .cases import ALL_CASES, HORSESHOE, USUAL_CASES, Case
-from .clock import best_so_far, seconds_per_step  # noqa: F401
+from .clock import best_so_far
 from .isolation import isolated
-
-_all_ = ["seconds_per_step"]
 
 # %% ../../../nbs/engines/10_bench.ipynb #44f5aab0
 class Contender(NamedTuple):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PAIRS', 'RESULTS', 'START', 'END', 'Size', 'table', 'costs', 'updated', 'measure']
 
-# %% ../../../nbs/internals/bench/08_growth.ipynb #0230bbdb
+# %% ../../../nbs/internals/bench/08_growth.ipynb #64c03dbd
 import ctypes
 import json
 import multiprocessing
@@ -22,7 +22,6 @@ import numpy as np
 import pandas as pd
 
 from ...errors import UserError
-from ...estimator.encoding import DataWarning
 from ...estimator.estimators import BNNRegressor, load
 from ..harness.gallery import markdown
 from ..harness.results import environment
@@ -30,6 +29,7 @@ from ..harness.settings import project_folder
 from .isolation import isolated
 from .large_tables import PAGE, friedman
 from ...files import write_atomically
+from ...tables.columns import DataWarning
 
 # %% ../../../nbs/internals/bench/08_growth.ipynb #2021a139
 class Size(NamedTuple):
