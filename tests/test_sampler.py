@@ -1,10 +1,10 @@
 """The sampler's two engines agree, and a chain that fails is never averaged in."""
 
 import copy
-from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from engine_checks import some_data
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
@@ -13,106 +13,157 @@ from add_nbs import HalfCauchy
 from add_nbs.errors import DivergenceError, UserError
 from add_nbs.sampling import chains
 from add_nbs.sampling.chains import Plan, sample
-from add_nbs.sampling.gibbs import Ladder
-from add_nbs.sampling.kernel import FusedSweeps
-from add_nbs.sampling.model import PRIORS, Model, Network
-from add_nbs.sampling.steps import Chains, Orders, TorchSweeps
+from add_nbs.sampling.kernel import Fused
+from add_nbs.sampling.likelihoods import Categorical, Count, Gaussian, StudentT, known_noise
+from add_nbs.sampling.link import Link
+from add_nbs.sampling.logistic import LogisticMixture
+from add_nbs.sampling.minibatches import BatchOrders, Tiling, batch_sweeps, coin_words
+from add_nbs.sampling.model import PRIORS, Model
+from add_nbs.sampling.network import Network
+from add_nbs.sampling.steps import Chains, Orders, Posterior, exact_sweeps
 from add_nbs.training.schedules import TrainingSet
 
-OUTPUTS = {"constant": 1, "input-dependent": 2, "classes": 3, "student-t": 1, "count": 1}
+LIKELIHOODS = {  # each with a way to make its targets
+    "constant": (Gaussian(), lambda y: y),
+    "varying": (Gaussian(varies=True), lambda y: y),
+    "known": (known_noise(0.2), lambda y: y),
+    "classes": (Categorical(classes=3), lambda y: np.digitize(y, [-0.4, 0.4])),
+    "many classes": (Categorical(classes=37), lambda y: np.arange(len(y)) % 37),
+    "student-t": (StudentT(), lambda y: y),
+    "count": (Count(1.5), lambda y: np.floor(np.exp(3 * y + 1.5))),
+    "mixture": (LogisticMixture(varies=True), lambda y: y),
+    "bounded grid": (
+        LogisticMixture(link=Link(low=0, high=1, step=0.25, cells=(0,))),
+        lambda y: (4 * y).round().clip(0, 4) / 4,
+    ),
+}
+PLAIN, BOTH = Model(Network(5, n_out=2)), [Plan(1000), Plan(200, 800)]
 
 
-def both_engines(model, data, device="cpu", size=0.2, limit=1e3):
-    rng, d, start = np.random.default_rng(0), model.network.size, model.groups.tree.start
-    state = 0.2 * rng.normal(size=(2, d)), rng.normal(size=(2, d)), [start] * 2, np.full((2, d), 100)
-    noise = 0.02 * rng.normal(size=(2, 3, d)), rng.gamma(5, size=(2, 3, len(start))), np.full((2, 3), size)
-    ours, orders = (
-        Chains(*(np.array(a, "f4") for a in state)),
-        Orders(*(a.astype("f4") for a in noise), 4, limit),
+def problem(name, prior="ard-add", rows=70, n_in=5, width=6, depth=2, ramps=(3, 7), **more):
+    (likelihood, target), data = LIKELIHOODS[name], some_data(rows, n_in, weighted=rows > 2)
+    x = np.c_[data.x, np.random.default_rng(0).uniform(-0.1, 1.1, (rows, len(ramps))).clip(0, 1) * ramps]
+    y = likelihood.targets(target(data.y.astype(float)))
+    model = Model(Network(n_in, width, depth, likelihood.n_out, ramps), likelihood, prior, **more)
+    return model, TrainingSet(x, y, data.weights, y.ndim)
+
+
+def orders_for(model, data, size=0.1, limit=1e3):
+    rng, d, start, tiling = (
+        np.random.default_rng(0),
+        model.network.size,
+        model.groups.tree.start,
+        Tiling.of(len(data), 40),
     )
-    theirs = copy.deepcopy(ours)
-    seen, expected = FusedSweeps(model, data)(ours, orders), TorchSweeps(model, data, device)(theirs, orders)
+    theta = rng.normal(size=(2, d)) / np.sqrt(start[model.groups.node] + 25)
+    theta[:, d - model.likelihood.n_out + 1] += 4.5 * bool(model.likelihood.extras)  # the log scale
+    state = Chains(*(np.array(a, "f4") for a in (theta, np.zeros((2, d)), [start] * 2, np.full((2, d), 100))))
+    gammas, sizes = rng.gamma(5, size=(2, 3, len(start))).astype("f4"), np.full((2, 3), size, "f4")
+    gammas[:, 0, ::2] = 0  # these nodes are held
+    tiles = rng.integers(tiling.count, size=(2, 3, 4, tiling.picked), dtype="i4")
+    coins = rng.integers(-(2**31), 2**31, (2, 3, 4, coin_words(len(model.network.filled))), "i4")
+    on_batches = BatchOrders(tiles, coins, gammas, np.full(3, 0.005), np.r_[0, 0.5, 1], 20)
+    return state, tiling, on_batches, Orders(rng.normal(size=(2, 3, d)).astype("f4"), gammas, sizes, 4, limit)
+
+
+def both_engines(model, data, device="cpu", **how):
+    state, tiling, on_batches, exact = orders_for(model, data, **how)
+    fused, post = Fused(model, data), Posterior(model, data, device)
+    ours, theirs, ours_exact, theirs_exact = (copy.deepcopy(state) for _ in range(4))
+    fused.batch_sweeps(tiling, ours, on_batches), batch_sweeps(post, tiling, theirs, on_batches)
+    seen, expected = fused.exact_sweeps(ours_exact, exact), exact_sweeps(post, theirs_exact, exact)
     assert_array_equal(seen.undone, expected.undone)
     assert_allclose(seen.pulls, expected.pulls, atol=2e-3 * expected.pulls.max())
-    assert_allclose([ours.theta, ours.velocity], [theirs.theta, theirs.velocity], atol=2e-4)
-    assert_allclose(ours.values, theirs.values, rtol=3e-3)
-    return seen, abs(ours.theta - state[0]).max()
-
-
-@pytest.mark.parametrize("likelihood", OUTPUTS)
-@pytest.mark.parametrize("prior", PRIORS)
-def test_the_engines_agree_on_every_model(prior, likelihood):
-    data = some_data(weighted=True)
-    if likelihood == "classes":
-        data = TrainingSet(data.x, np.digitize(data.y, [-0.4, 0.4]), data.weights)
-    model = Model(Network(5, 6, 2, OUTPUTS[likelihood]), likelihood, prior)
-    if likelihood == "count":
-        data, model = (
-            TrainingSet(data.x, np.floor(np.exp(data.y + 1.5)), data.weights),
-            replace(model, offset=1.5),
-        )
-    seen, moved = both_engines(model, data)
-    assert not seen.undone.any() and moved > 0.005
+    assert_allclose(seen.errors**0.5, expected.errors**0.5, atol=5e-3, rtol=0.02)
+    for a, b in [(ours, theirs), (ours_exact, theirs_exact)]:
+        assert_allclose([a.theta, a.velocity], [b.theta, b.velocity], atol=2e-4)
+        assert_allclose(a.values, b.values, rtol=5e-3)
+    assert abs(ours.theta - state.theta).max() > 0.002
+    return seen, abs(ours_exact.theta - state.theta).max()
 
 
 @pytest.mark.parametrize(
-    "rows, n_in, width, depth",
-    [(1, 1, 1, 1), (2, 40, 3, 0), (224, 2, 17, 4), (225, 7, 16, 3), (700, 3, 5, 2)],
+    "name, prior", [*((name, "ard-add") for name in LIKELIHOODS), *(("mixture", p) for p in PRIORS[1:])]
 )
-def test_the_engines_agree_at_awkward_sizes(rows, n_in, width, depth):
-    both_engines(
-        Model(Network(n_in, width, depth), hyperprior=HalfCauchy(0.5)), some_data(rows, n_in), size=0.1
-    )
+def test_the_engines_agree_on_every_model(name, prior):
+    seen, moved = both_engines(*problem(name, prior))
+    assert not seen.undone.any() and moved > 0.003
 
 
-def test_the_engines_agree_on_known_noise_and_on_undoing():
-    model = Model(Network(5), noise=Ladder(25.0))
-    assert not both_engines(model, some_data())[0].undone.any()
-    seen, moved = both_engines(model, some_data(), size=1e4, limit=1.0)
+@pytest.mark.parametrize(
+    "rows, n_in, width, depth, ramps",
+    [
+        (1, 1, 1, 1, ()),
+        (2, 40, 3, 0, (2,)),
+        (64, 2, 17, 4, (24,)),
+        (65, 7, 32, 3, ()),
+        (300, 3, 50, 2, (1, 5)),
+    ],
+)
+def test_the_engines_agree_at_awkward_sizes(rows, n_in, width, depth, ramps):
+    both_engines(*problem("varying", "ard-add", rows, n_in, width, depth, ramps, hyperprior=HalfCauchy(0.5)))
+
+
+def test_the_engines_agree_on_undoing():
+    seen, moved = both_engines(*problem("constant"), size=1e4, limit=1.0)
     assert (seen.undone == 3).all() and moved < 1e-6
+
+
+@pytest.mark.parametrize("name", LIKELIHOODS)
+def test_a_gradient_in_torch_needs_no_value_on_the_host(name):
+    model, data = problem(name)
+    post = Posterior(model, data, "meta")
+    assert post.log_likelihood(torch.empty(2, model.network.size, device="meta"), slice(None), post.weights)[
+        1
+    ].is_meta
 
 
 @pytest.mark.gpu
 def test_the_engines_agree_on_a_gpu():
-    both_engines(Model(Network(5)), some_data(), "cuda")
-    assert sample(Model(Network(5)), some_data(), Plan(400, device="cuda")).precision.mean() > 1
+    both_engines(*problem("mixture"), "cuda")
+    assert np.isfinite(sample(*problem("mixture"), Plan(200, 200, device="cuda"))).all()
 
 
-def test_a_chain_does_not_depend_on_threads_or_on_its_company():
-    model, data = Model(Network(5)), some_data()
-    three = sample(model, data, Plan(1000), chains=3, threads=2)
-    assert_array_equal(three.theta[:2], sample(model, data, Plan(1000), chains=2).theta)
-    assert not np.allclose(three.theta[0], three.theta[1])
+@pytest.mark.parametrize("plan", BOTH)
+def test_a_chain_does_not_depend_on_threads_or_on_its_company(plan):
+    three = sample(PLAIN, some_data(), plan, chains=3, threads=2)
+    assert_array_equal(three[:2], sample(PLAIN, some_data(), plan, chains=2))
+    assert not np.allclose(three[0], three[1])
 
 
 def test_a_weight_of_two_is_the_row_twice():
-    model, data, plan = Model(Network(5, 4, 1)), some_data(20), Plan(20, draws=1)
+    model, data, plan = Model(Network(5, 4, 1, 2)), some_data(20), Plan(10, 10, draws=1)
     weighted = sample(model, TrainingSet(data.x, data.y, np.full(20, 2)), plan)
     repeated = sample(model, TrainingSet(np.tile(data.x, (2, 1)), np.tile(data.y, 2)), plan)
-    assert_allclose(weighted.theta, repeated.theta, atol=5e-3)
+    assert_allclose(weighted, repeated, atol=5e-3)
 
 
-def test_a_chain_that_diverges_starts_again():
-    model, start = Model(Network(5)), np.full((2, Network(5).size), 0.1, "f4")
+@pytest.mark.parametrize("plan", BOTH)
+def test_a_chain_that_diverges_starts_again(plan):
+    start = np.full((2, PLAIN.network.size), 0.1, "f4")
     start[1] = 1e30
-    draws = sample(model, some_data(), Plan(2000), chains=2, start=start)
-    assert len(draws.theta) == 2 and abs(draws.theta).max() < 1e3 and draws.precision.min() > 5
+    theta = sample(PLAIN, some_data(), plan, chains=2, start=start)
+    assert len(theta) == 2 and abs(theta).max() < 1e3
 
 
 def test_a_chain_that_diverges_twice_is_dropped(monkeypatch):
     verdicts = iter([True, False, True, False])
     monkeypatch.setattr(chains, "_is_sound", lambda chain: next(verdicts))
     with pytest.warns(ConvergenceWarning, match="1 of 3 chains"):
-        assert len(sample(Model(Network(5)), some_data(), Plan(200), chains=3).theta) == 2
+        assert len(sample(PLAIN, some_data(), Plan(200), chains=3)) == 2
 
 
 def test_if_every_chain_diverges_there_is_no_result():
     with pytest.raises(DivergenceError, match="extreme values"):
-        sample(Model(Network(1)), TrainingSet([[1e30], [-1e30]], [1e30, 0]), Plan(200))
+        sample(Model(Network(1, n_out=2)), TrainingSet([[1e30], [-1e30]], [1e30, 0]), Plan(200))
 
 
 def test_mistakes_are_named():
-    with pytest.raises(UserError, match="reads 4 inputs"):
-        sample(Model(Network(4)), some_data(), Plan(10))
-    with pytest.raises(UserError, match="whole number from 0 to 1"):
-        sample(Model(Network(5, n_out=2), "classes"), some_data(), Plan(10))
+    for model, message in [
+        (Model(Network(4, n_out=2)), "reads 4 inputs"),
+        (Model(Network(4, n_out=2, ramps=(3,))), "A position"),
+        (Model(Network(5, n_out=8), LogisticMixture()), "`targets`"),
+        (Model(Network(5, n_out=2), Categorical()), "whole number from 0 to 1"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            sample(model, some_data(), Plan(10))

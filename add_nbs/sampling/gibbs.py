@@ -79,7 +79,7 @@ class Tree:
         """Each node's shape given the rest, if `counts` normal numbers have it as their precision."""
         return self.shape + counts / 2 + np.bincount(self.parent, self.shape, len(self.shape))
 
-# %% ../../nbs/sampling/01_gibbs.ipynb #a3b8060c
+# %% ../../nbs/sampling/01_gibbs.ipynb #cad13f66
 EXTREME = 1e12  # keeps a precision, and its product with a square, within float32
 
 
@@ -89,12 +89,12 @@ def gibbs(
     """Draw every node anew. All of `values`, `squares` and `gammas` are (chains, nodes).
 
     `squares` sums the squared normal numbers under each node, and `gammas` are draws at the posterior shapes with
-    rate 1. `levels` are masks of the nodes to draw together, the lowest first.
+    rate 1, or 0 to hold a node. `levels` are masks of the nodes to draw together, the lowest first.
     """
     below = squares / 2
     for level in levels:
         values = torch.where(
-            level, (gammas / (values[:, parent] + below)).clamp(1 / EXTREME, EXTREME), values
+            level & (gammas > 0), (gammas / (values[:, parent] + below)).clamp(1 / EXTREME, EXTREME), values
         )
         below = below.index_add(1, parent, values * level)
     return values
