@@ -73,13 +73,27 @@ def _show(model: Any, as_json: bool) -> None:
 
     print(json.dumps(facts(model), indent=1) if as_json else account(model))
 
-# %% ../nbs/internals/commands/01_cli.ipynb #ef2546e7
+# %% ../nbs/internals/commands/01_cli.ipynb #3f288f04
+def _bounds(text: str) -> Any:
+    if text.lower() in ("auto", "none"):
+        return "auto" if text.lower() == "auto" else (None, None)
+    try:
+        low, high = (None if end.strip().lower() in ("", "none") else float(end) for end in text.split(","))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(
+            f"give two numbers with a comma, or leave one out, as in 0,100 or 0, (got {text!r})"
+        ) from error
+    return low, high
+
+
 def _fit(args: argparse.Namespace) -> None:
     from add_nbs.commands.fit_table import fit_table
 
     names = ("random_state", "prior", "depth", "width", "members", "steps", "n_jobs", "device", "inference")
     settings = {
-        name: value for name in (*names, "likelihood", "effort") if (value := getattr(args, name)) is not None
+        name: value
+        for name in (*names, "likelihood", "effort", "bounds")
+        if (value := getattr(args, name)) is not None
     }
     reading = _reading(args) | {"drop": args.drop, "text": args.text}
     settings["verbose"], say = not args.quiet, _ignore if args.quiet else _say
@@ -118,13 +132,15 @@ def _add_fit(commands: Any) -> None:
     number("--seed", dest="random_state", default=0, help="the random seed (default: 0)")
     add("--prior", help="ard-add (the default), ard, add, gaussian, horseshoe or regularized-horseshoe")
     inferences = ["auto", "variational", "sampled"]
-    add("--inference", choices=inferences, help="default: auto, which samples tables of up to 2,000 rows")
-    likelihoods = ["auto", "gaussian", "student-t", "log-normal", "count"]
+    add("--inference", choices=inferences, help="default: auto, which samples")
+    likelihoods = ["auto", "mixture", "gaussian", "student-t", "log-normal", "count"]
     add("--likelihood", choices=likelihoods, help="how a regression's target scatters (default: auto)")
+    limits = 'what the target cannot pass, such as "0," or "0,100"; "," for no limits (default: read off the target)'
+    add("--bounds", type=_bounds, metavar="LOW,HIGH", help=limits)
     add("--effort", choices=["fast", "default", "best"], help="how much time to spend on the fit")
-    number("--depth", help="the most hidden layers")
-    number("--width", help="the most units in a layer")
-    number("--members", help="how many networks to mix, or chains to run")
+    number("--depth", help="the hidden layers to choose among")
+    number("--width", help="the units in a layer to choose among")
+    number("--members", help="how many chains to run, or networks to mix")
     number("--steps", help="training steps (default: follows the data)")
     number("--jobs", dest="n_jobs", default=-1, help="networks to train at once (default: one per core)")
     add("--device", choices=["auto", "cpu", "cuda"], help="where to train (default: cpu)")

@@ -59,7 +59,7 @@ def check_output(path: Path, *others: Path) -> None:
     if path.exists() and not os.access(path, os.W_OK):
         raise UserError(f"cannot write {path}: the file is read-only")
 
-# %% ../../nbs/internals/commands/02_fit_table.ipynb #01d52ac0
+# %% ../../nbs/internals/commands/02_fit_table.ipynb #35afac3a
 def _check_request(
     data: Path, out: Path, report: Path | None, task: str | None, settings: Mapping[str, Any]
 ) -> None:
@@ -72,8 +72,9 @@ def _check_request(
             raise UserError(f"--report is a web page: name it {report.with_suffix('.html')}")
     if task not in (None, "regression", "classification"):
         raise UserError(f"--task must be regression or classification, got {task!r}")
-    if task == "classification" and settings.get("likelihood", "auto") != "auto":
-        raise UserError("--likelihood is for regression: leave it out, or give --task regression")
+    for name in ("likelihood", "bounds"):
+        if task == "classification" and settings.get(name, "auto") != "auto":
+            raise UserError(f"--{name} is for regression: leave it out, or give --task regression")
     if not 0 <= settings["random_state"] < 2**32:
         raise UserError(f"--seed must be from 0 to {2**32 - 1}, got {settings['random_state']}")
     if settings.get("n_jobs") == 0:
@@ -309,7 +310,7 @@ def _assess(model: Any, X: pd.DataFrame, y: Any, held: np.ndarray) -> dict[str, 
         "alerts": [alert for name, s in scores.items() if (alert := _no_better(s, name))],
     }
 
-# %% ../../nbs/internals/commands/02_fit_table.ipynb #bad760e0
+# %% ../../nbs/internals/commands/02_fit_table.ipynb #c362f081
 @contextmanager
 def _quick_exit_after_ctrl_c() -> Iterator[None]:
     """Most of the wait after Ctrl-C is Python's last search for garbage among the libraries. Spare it that."""
@@ -337,7 +338,7 @@ def fit_table(
     """
     settings = {"random_state": 0, **(settings or {})}
     _check_request(data, out, report, task, settings)
-    if settings.get("likelihood", "auto") != "auto":
+    if any(settings.get(name, "auto") != "auto" for name in ("likelihood", "bounds")):
         task = "regression"  # or small counts would be taken for classes
     expected = {fold(name): name for name in _listed(target)}  # a column that is named twice is refused later
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # the notes say the same

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FAR', 'as_written', 'predictions', 'predict_table']
 
-# %% ../../nbs/internals/commands/03_predict_table.ipynb #6046f91a
+# %% ../../nbs/internals/commands/03_predict_table.ipynb #36c9a50e
 import csv
 import shutil
 import warnings
@@ -23,7 +23,6 @@ from .fit_table import check_output, fit_record
 from ..errors import DataError, UserError
 from ..estimator.encoding import Encoder, Rule, warn_of_cells
 from ..estimator.estimators import load
-from ..estimator.relevance import inputs_read
 from ..files import open_atomically
 from ..tables.columns import DataWarning, checked_values, counted, listing, match_names
 from ..tables.layout import Cells
@@ -79,15 +78,12 @@ def _header(own: list[str], added: list[str], notes: list[str]) -> list[str]:
             notes.append(f"The table has a column {own[position]!r} already: it is written as {name!r}.")
     return as_written(pd.Series(header, dtype=object))
 
-# %% ../../nbs/internals/commands/03_predict_table.ipynb #2ee55086
+# %% ../../nbs/internals/commands/03_predict_table.ipynb #ce9ff552
 def _can_do_without(model: Any, column: int) -> bool:
-    for part in getattr(model, "estimators_", [model]):
-        net, features, groups = part.predictor_.noise, part.predictor_.features, model.encoder_.groups
-        sources = groups if features is None else groups[features.sources]
-        noisy = part.predictor_.noise_varies and (net is None or column in sources[inputs_read(net)])
-        if noisy or part.relevance_[column] >= 0.01:
-            return False
-    return True
+    parts = getattr(model, "estimators_", [model])
+    return all(
+        part.relevance_[column] < 0.01 and part.describe().get("noise") != "input-dependent" for part in parts
+    )
 
 
 def _spared(model: Any, names: list[str]) -> list[str]:

@@ -6,7 +6,7 @@
 __all__ = ['MOST_ROWS', 'MOST_POINTS', 'MOST_EFFECTS', 'MOST_CLASSES', 'regression_checks', 'classification_checks',
            'write_report']
 
-# %% ../../nbs/internals/commands/05_report.ipynb #6c8fed84
+# %% ../../nbs/internals/commands/05_report.ipynb #272e776a
 import base64
 import warnings
 from collections import Counter
@@ -30,7 +30,6 @@ from add_nbs.commands.report_pictures import (
 from ..errors import UserError
 from ..estimator.effects import effects
 from ..estimator.estimators import BNNClassifier, BNNRegressor
-from ..estimator.members import RESNET_PRIORS
 from ..estimator.targets.several import in_order, no_signal
 from ..files import write_atomically
 from ..style import PALETTE, render, style
@@ -60,19 +59,14 @@ def _image(figure: Figure) -> str:
 def _number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
-# %% ../../nbs/internals/commands/05_report.ipynb #62b2fe32
+# %% ../../nbs/internals/commands/05_report.ipynb #bf3f83df
 def _structure(model: Any) -> dict[str, Any]:
     shapes = max(model.members_, key=lambda member: (member.get("weight", 1), member["elbo"]))["shapes"]
     kept = [shapes[0][0], *(units for _, units in shapes)]
-    size = model.predictor_.network if (sampled := model.inference_ == "sampled") else model
-    features = model.predictor_.features
-    full = [
-        len(features.sources if features else model.predictor_.x_mean),
-        *[size.width] * size.depth,
-        kept[-1],
-    ]
+    how = model._fitted_with
+    full = [how["inputs"], *[how["width"]] * how["depth"], kept[-1]]
     searches = [member["elbo_by_depth"] for member in model.members_ if len(member["elbo_by_depth"]) > 1]
-    residual = sampled or model.prior in RESNET_PRIORS
+    residual = how["inference"] == "sampled" or "horseshoe" not in how["prior"]
     return {
         "before": _image(draw_network(full, full, residual)),
         "after": _image(draw_network(kept, full, residual)),
@@ -80,7 +74,7 @@ def _structure(model: Any) -> dict[str, Any]:
         "residual": residual,
     }
 
-# %% ../../nbs/internals/commands/05_report.ipynb #b65ae5ab
+# %% ../../nbs/internals/commands/05_report.ipynb #fa876026
 def regression_checks(model: BNNRegressor, X: Any, y: np.ndarray) -> dict[str, Any]:
     """Scores, predicted against actual, and calibration."""
     y = pd.to_numeric(y, errors="coerce").astype(float)
@@ -88,12 +82,12 @@ def regression_checks(model: BNNRegressor, X: Any, y: np.ndarray) -> dict[str, A
         raise UserError("The targets of a regression must be finite numbers. Correct or drop the others.")
     dist, few = model.predict_dist(X), model.predict_dist(_safe_indexing(X, np.arange(len(y))[:MOST_POINTS]))
     levels = np.array([*np.arange(1, 10) / 10, 0.95])
-    places = dist.cdf(y)
-    inside = abs(places - 0.5) <= 0.45
-    if model.likelihood_ == "count":
-        places = places - np.random.default_rng(0).random(len(y)) * np.exp(dist.log_prob(y))
-        lower, upper = dist.interval(0.9)
-        inside = (lower <= y) & (y <= upper)
+    (lower, upper), places, found = dist.interval(0.9), dist.cdf(y), model.describe()
+    inside, step = (lower <= y) & (y <= upper), 1 if model.likelihood_ == "count" else found["step"] or 0
+    below = dist.cdf(
+        np.nextafter(y - step / 2, -np.inf)
+    )  # a value that has a probability gets any place within it
+    places -= np.random.default_rng(0).random(len(y)) * (places - below)
     covered = (abs(places - 0.5) <= levels[:, None] / 2).mean(1)
     return {
         "scores": {
@@ -282,7 +276,7 @@ that prediction, without the noise. All panels share one scale. They describe th
 
 """
 
-# %% ../../nbs/internals/commands/05_report.ipynb #a2e4813a
+# %% ../../nbs/internals/commands/05_report.ipynb #0e297ec4
 _PAGE += """<{{ h2 }}>The network</{{ h2 }}>
 {% if "draws" in found %}
 <p>The draws come from {{ found.members }} {{ "chains" if found.members > 1 else "chain" }} of a sampler, and hold
@@ -297,8 +291,7 @@ may give several inputs each. An arc marks a residual block, whose output is add
 a draw on the training rows. The others stay in the model, and carry its doubt about new rows.{% endcall %}{% endif %}
 </div>
 {% else %}
-<p>The model started with {{ model.n_parameters_before_|number }} parameters, and has {{ found.n_parameters|number }}
-{{- ", counting a network for the noise" if found.get("noise") == "input-dependent" }}.
+<p>The model keeps {{ found.n_parameters|number }} parameters, in networks drawn from its posterior.
 {% if found.members > 1 %}The pictures show the network that counts most in the prediction.{% endif %}</p>
 <div class="grid">
 {% call figure("Before pruning", structure.before) %}Under each layer is its number of units. A column may give
@@ -307,10 +300,10 @@ several inputs, and a network may start with fewer layers than these.
 {% call figure("After pruning", structure.after) %}
 {{ "The inputs, layers and units that were kept." if model.prune else "Pruning was switched off." }}{% endcall %}
 {% if structure.elbos %}
-{% call figure("ELBO by depth", structure.elbos) %}The ELBO is the fit to the training rows, less a charge for complexity
-that is weighted as in training. A network that searches keeps its best depth, and is then pruned.{% endcall %}
+{% call figure("ELBO by depth", structure.elbos) %}The ELBO is the fit to the training rows, less a charge for
+complexity. A network that searches keeps its best depth, and is then pruned.{% endcall %}
 {% else %}<figure><{{ h3 }}>ELBO by depth</{{ h3 }}><p class="small">There was no search for the depth. That needs pruning,
-a depth above 1, a prior other than the horseshoe, and a regression or a small table.</p></figure>{% endif %}
+a depth above 1, and a prior other than the horseshoe.</p></figure>{% endif %}
 </div>
 {% endif %}
 {% if several %}</section>{% endif %}

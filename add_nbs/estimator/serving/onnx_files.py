@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OPSET', 'write_onnx']
 
-# %% ../../../nbs/engines/17_onnx.ipynb #092d6542
+# %% ../../../nbs/engines/17_onnx.ipynb #3460c62b
 import copy
 import json
 import logging
@@ -21,25 +21,23 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import UserError
-from ..predictor import Predictor
+from ..draws import Draws
 from ...files import write_atomically
 
-# %% ../../../nbs/engines/17_onnx.ipynb #c8a8620e
+# %% ../../../nbs/engines/17_onnx.ipynb #aa4c40a1
 class _Graph(nn.Module):
-    def __init__(self, predictors: Predictor | Sequence[Predictor]) -> None:
+    def __init__(self, targets: Draws | Sequence[Draws]) -> None:
         super().__init__()
-        self.single = isinstance(predictors, Predictor)
-        self.predictors: Any = nn.ModuleList(
-            [predictors] if isinstance(predictors, Predictor) else predictors
-        )
-        self.classifies = any(predictor.classifies for predictor in self.predictors)
-        if not self.predictors or (self.classifies and len(self.predictors) > 1):
+        self.single = isinstance(targets, Draws)
+        self.targets: Any = nn.ModuleList([targets] if isinstance(targets, Draws) else targets)
+        self.classifies = any(draws.classifies for draws in self.targets)
+        if not self.targets or (self.classifies and len(self.targets) > 1):
             raise UserError("An ONNX file holds one classifier, or one or more regressions.")
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         if self.classifies:
-            return (self.predictors[0](x),)
-        each = [predictor.moments(x) for predictor in self.predictors]
+            return (self.targets[0](x),)
+        each = [draws.moments(x) for draws in self.targets]
         mean, model, noise = (
             each[0] if self.single else (torch.stack(part, 1) for part in zip(*each, strict=True))
         )
@@ -77,25 +75,25 @@ def _listed(names: Any) -> str:
         [n.item() if isinstance(n, np.generic) and n.dtype.kind != "M" else n for n in names], default=str
     )
 
-# %% ../../../nbs/engines/17_onnx.ipynb #a4a5adc3
+# %% ../../../nbs/engines/17_onnx.ipynb #c12c2afc
 OPSET = 18
 
 
 def write_onnx(
     path: str | Path,
-    predictors: Predictor | Sequence[Predictor],
+    targets: Draws | Sequence[Draws],
     feature_names: Sequence[str] | np.ndarray | None = None,
     classes: Sequence[Any] | np.ndarray | None = None,
     target_names: Sequence[str | None] | None = None,
 ) -> Path:
     """Write one ONNX file, from float64 `x` (rows, features) to `mean` and `std`, or to `probabilities`.
 
-    One regression predictor gives outputs of shape (rows,), and a list of them (rows, targets).
+    The draws of one regression give outputs of shape (rows,), and a list of them (rows, targets).
     """
     if missing := [name for name in ("onnx", "onnxscript") if find_spec(name) is None]:
         raise UserError(f'Writing ONNX needs {" and ".join(missing)}: pip install "add-nbs[onnx]"')
-    graph = copy.deepcopy(_Graph(predictors)).requires_grad_(False).eval()
-    example = graph.predictors[0].x_mean.repeat(3, 1)
+    graph = copy.deepcopy(_Graph(targets)).requires_grad_(False).eval()
+    example = graph.targets[0].features.mean.repeat(3, 1)
     with _quiet_exporter():
         program: Any = torch.onnx.export(
             graph,
