@@ -5,14 +5,11 @@ from engine_checks import some_data
 from add_nbs import BayesResNet, BNNRegressor, HorseshoeNet
 from add_nbs.baselines.dropout import DropoutNet
 from add_nbs.baselines.vmg import VMGNet
-from add_nbs.sampling.chains import Plan, sample
-from add_nbs.sampling.model import Model, Network
 from add_nbs.training.schedules import Schedule
 from add_nbs.training.train import train
 
 if __name__ == "__main__":
     for net in (BayesResNet(5), HorseshoeNet(5), DropoutNet(5, 8), VMGNet(5, 70, 8)):
         train(net, some_data(), Schedule(1), engine="fused")
-    sample(Model(Network(5)), some_data(), Plan(100), chains=1)
     for inference in ("sampled", "variational"):
         BNNRegressor(members=1, steps=100, inference=inference).fit(x := some_data().x, x[:, 0]).predict(x)

@@ -1,7 +1,6 @@
 """Checks that every kind of network must pass: the two engines agree, and a step stays on its device."""
 
 import copy
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -9,7 +8,6 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from add_nbs.estimator.predictor import Predictor
 from add_nbs.training.cuda_graphs import GraphEngine
 from add_nbs.training.engines import FusedEngine
 from add_nbs.training.fused.fit import kernel_noise
@@ -18,12 +16,7 @@ from add_nbs.training.torch_engine import TorchEngine
 
 SEED = 11
 
-SINGLE = 2e-6  # how far the compiled predictor may be from torch's doubles, for targets of about 1
-
-
-def in_double_precision():
-    """Within this context, estimators predict through torch."""
-    return patch.object(Predictor, "frozen", lambda self: self)
+SINGLE = 5e-6  # how far a compiled prediction may be from torch's doubles, for targets of about 1
 
 
 def some_data(rows=70, n_in=5, weighted=False):

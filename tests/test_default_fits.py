@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.datasets import load_breast_cancer, load_digits, load_wine
+from scipy import stats
+from sklearn.datasets import load_breast_cancer, load_digits, load_wine, make_moons
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -11,11 +12,11 @@ from sklearn.preprocessing import StandardScaler
 
 from add_nbs import BayesResNet, BNNClassifier, BNNRegressor
 from add_nbs.errors import DivergenceError
-from add_nbs.estimator.members import ESTIMATOR_PRIORS
+from add_nbs.sampling.model import PRIORS
 from add_nbs.training.schedules import Batches, TrainingSet
 from add_nbs.training.torch_engine import TorchEngine
 
-KINDS = ["auto", "variational"]  # these tables are small, so the first is sampled
+KINDS = ["auto", "variational"]
 
 
 def rmse(a, b):
@@ -65,20 +66,26 @@ def test_intervals_are_calibrated_and_the_two_spreads_are_apart():
     few, many = small.predict_dist(grid), model.predict_dist(grid)
     np.testing.assert_allclose(few.model_std**2 + few.noise_std**2, few.std**2)
     assert many.model_std.mean() < few.model_std.mean()
-    assert many.noise_std.mean() == pytest.approx(np.std(y_seen - 2 * x_seen[:, 0]), rel=0.02)
+    named = BNNRegressor(likelihood="gaussian", random_state=0).fit(x_seen, y_seen).predict_dist(grid)
+    assert named.noise_std.mean() == pytest.approx(noise := np.std(y_seen - 2 * x_seen[:, 0]), rel=0.02)
+    logistic = stats.logistic(
+        *stats.logistic.fit(y_seen - 2 * x_seen[:, 0])
+    ).std()  # its tails are a little longer
+    assert noise < logistic and many.noise_std.mean() == pytest.approx(logistic, rel=0.02)
 
 
 @pytest.mark.parametrize("inference", KINDS)
 def test_noise_that_grows_is_found(inference):
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 1, size=(1000, 1))
-    model = BNNRegressor(inference=inference, random_state=0).fit(
+    noise = "auto" if inference == "auto" else "input-dependent"
+    model = BNNRegressor(inference=inference, noise=noise, random_state=0).fit(
         x, x[:, 0] + (0.05 + x[:, 0]) * rng.normal(size=1000)
     )
     assert model.predict_dist([[0.15], [0.85]]).noise_std == pytest.approx([0.2, 0.9], rel=0.2)
 
 
-@pytest.mark.parametrize("prior", ESTIMATOR_PRIORS)
+@pytest.mark.parametrize("prior", PRIORS)
 def test_extreme_scales_never_give_nan(prior):
     rng = np.random.default_rng(0)
     x, y = np.c_[rng.normal(size=(100, 2)), np.ones(100)], rng.normal(size=100)
@@ -130,21 +137,19 @@ def test_weights_count_as_rows():
     assert model.predict(x[:1]) == pytest.approx(0.75, abs=0.02)
 
 
-@pytest.mark.parametrize("prune", [False, True])
-def test_the_model_is_less_sure_far_from_the_data(prune):
+def test_the_model_is_less_sure_far_from_the_data():
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, size=(100, 1))
-    model = BNNRegressor(prune=prune, random_state=0).fit(x, np.sin(3 * x[:, 0]) + 0.1 * rng.normal(size=100))
+    model = BNNRegressor(random_state=0).fit(x, np.sin(3 * x[:, 0]) + 0.1 * rng.normal(size=100))
     near, far = model.predict_dist([[0.0], [6.0]]).model_std
     assert far > 3 * near
 
 
 @pytest.mark.parametrize("table", [load_breast_cancer, load_wine, load_digits])
-@pytest.mark.parametrize("inference", KINDS)
-def test_the_classifier_keeps_up_with_logistic_regression(table, inference):
+def test_the_classifier_keeps_up_with_logistic_regression(table):
     (x, y), folds = table(return_X_y=True), StratifiedKFold(3, shuffle=True, random_state=0)
     models = (
-        BNNClassifier(inference=inference, random_state=0),
+        BNNClassifier(random_state=0),
         make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)),
     )
     ours, theirs = (
@@ -161,3 +166,20 @@ def test_the_classifier_untangles_two_spirals():
         size=(2000, 2)
     )
     assert BNNClassifier(random_state=0).fit(x[:600], y[:600]).score(x[600:], y[600:]) > 0.95
+
+
+@pytest.mark.parametrize("n", [1500, 5000])
+def test_intervals_widen_in_a_hole_whatever_the_number_of_rows(n):
+    rng = np.random.default_rng(n)
+    x = np.r_[rng.uniform(1, 3, n) * rng.choice([-1, 1], n), rng.uniform(-1, 1, 1000)]
+    y = np.sin(1.7 * x + 0.5) - 0.2 * x + 0.1 * rng.normal(size=len(x))
+    lower, upper = BNNRegressor(random_state=0).fit(x[:n, None], y[:n]).predict_interval(x[:, None])
+    inside = (lower <= y) & (y <= upper)
+    assert 0.87 < inside[:n].mean() < 0.93 and inside[n:].mean() > 0.8
+
+
+def test_far_from_its_rows_a_classifier_is_unsure():
+    x, y = make_moons(2500, noise=0.2, random_state=1)
+    model, angle = BNNClassifier(effort="fast", random_state=0).fit(x, y), np.linspace(0, 2 * np.pi, 200)
+    assert np.mean(model.predict_proba(7 * np.c_[np.cos(angle), np.sin(angle)]).max(1) > 0.99) < 0.1
+    assert model.score(*make_moons(1000, noise=0.2, random_state=2)) > 0.95

@@ -91,6 +91,6 @@ def test_the_digest_of_a_fit_covers_the_code_that_it_runs(monkeypatch):
     assert shared | {"baselines.fused_dropout", "baselines.pbp"} <= behind["depth.fits"]
     assert shared | {"baselines.fused_vmg", "training.fused.horseshoe"} <= behind["horseshoe.fits"]
     assert (
-        shared | {"estimator.members", "estimator.predictor", "estimator.targets.several"}
+        shared | {"estimator.draws", "sampling.kernel", "estimator.targets.several"}
         <= behind["accuracy.contenders"]
     )

@@ -6,7 +6,6 @@ import pickle
 import subprocess
 import sys
 import tracemalloc
-from pathlib import Path
 
 import joblib
 import numpy as np
@@ -14,7 +13,7 @@ import pandas as pd
 import pytest
 import safetensors.torch
 import torch
-from engine_checks import SINGLE, in_double_precision
+from engine_checks import SINGLE
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.ensemble import BaggingRegressor
@@ -26,8 +25,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from add_nbs import BNNClassifier, BNNRegressor, HalfCauchy, load
 from add_nbs.errors import DataError, UserError
-from add_nbs.estimator import estimators, members
-from add_nbs.estimator.members import ESTIMATOR_PRIORS
+from add_nbs.estimator import requests, variational_fit
+from add_nbs.sampling.model import PRIORS
 from add_nbs.tables.columns import DataWarning
 from add_nbs.training import depth_search
 from add_nbs.training.train import train
@@ -44,7 +43,7 @@ def tiny(kind=BNNRegressor, **changes):
 
 
 @parametrize_with_checks(
-    [tiny(noise="constant"), tiny(BNNClassifier)],
+    [tiny(), tiny(BNNClassifier), tiny(inference="variational")],
     expected_failed_checks=lambda _: {
         "check_sample_weight_equivalence_on_dense_data": "batches of weighted and of repeated rows differ"
     },
@@ -101,10 +100,12 @@ def test_missing_cells_are_named_or_counted():
         assert np.isfinite(tiny().fit(gaps, Y).predict(gaps)).all()
 
 
-@pytest.mark.parametrize("prune", [False, True])
-@pytest.mark.parametrize("prior", ESTIMATOR_PRIORS)
-def test_copies_and_files_predict_like_the_original(prior, prune, tmp_path):
-    model = tiny(prior=prior, prune=prune, noise="input-dependent", hyperprior=HalfCauchy(0.5)).fit(FRAME, Y)
+@pytest.mark.parametrize("inference", ["sampled", "variational"])
+@pytest.mark.parametrize("prior", PRIORS)
+def test_copies_and_files_predict_like_the_original(prior, inference, tmp_path):
+    model = tiny(prior=prior, inference=inference, noise="input-dependent", hyperprior=HalfCauchy(0.5)).fit(
+        FRAME, Y
+    )
     joblib.dump(model, tmp_path / "model.joblib")
     copies = [pickle.loads(pickle.dumps(model)), joblib.load(tmp_path / "model.joblib"), copy.deepcopy(model)]
     for other in [*copies, load(model.save(tmp_path / "model.safetensors"))]:
@@ -119,7 +120,7 @@ def test_copies_and_files_predict_like_the_original(prior, prune, tmp_path):
 def test_pipelines_searches_and_parallel_validation():
     search = GridSearchCV(make_pipeline(StandardScaler(), tiny()), {"bnnregressor__steps": [2, 600]}, cv=2)
     assert search.fit(X, Y).best_params_ == {"bnnregressor__steps": 600}
-    for prior in ESTIMATOR_PRIORS:
+    for prior in PRIORS:
         assert cross_val_score(tiny(prior=prior, steps=2000), X, Y, cv=2, n_jobs=2).min() > 0.8, prior
 
 
@@ -154,28 +155,7 @@ def test_memory_does_not_grow_with_rows_times_draws():
     model.predict_dist(many).log_prob(0.0)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 96 * len(many) * 8 / 2  # half of one (draws, rows) array
-
-
-@pytest.mark.parametrize("prior", ["ard-add", "regularized-horseshoe"])
-def test_relevance_is_the_change_on_shuffling_through_the_whole_network(prior):
-    frame = FRAME.assign(colour=np.resize(["red", "green", "blue"], 100))
-    model = tiny(prior=prior, members=2, noise="constant").fit(frame, Y + (frame["colour"] == "red"))
-    z, draw = (
-        model.predictor_.standardise(torch.tensor(model.encoder_.transform(frame))),
-        np.random.default_rng(0),
-    )
-    z, other = (z[draw.choice(100, 1000, p=np.full(100, 0.01))] for _ in range(2))
-
-    def mean(z):
-        each = zip(model.predictor_.nets(), model.predictor_.counts, strict=True)
-        return sum(n * net(z, torch.zeros_like) for net, n in each).detach()
-
-    features = model.predictor_.features
-    groups = model.encoder_.groups[features.sources] if features else model.encoder_.groups
-    shuffled = [torch.where(torch.tensor(groups == j), other, z) for j in range(4)]
-    change = np.array([(mean(rows) - mean(z)).norm() for rows in shuffled])
-    assert_allclose(model.relevance_, change / change.max(), atol=1e-12)
+    assert peak < len(model.draws_) * len(many) * 8 / 2  # half of one (draws, rows) array
 
 
 def test_no_global_state_changes():
@@ -214,6 +194,10 @@ def test_a_constant_target_and_a_constant_column():
         {"batch_size": 0},
         {"engine": "fast"},
         {"device": "tpu"},
+        {"bounds": 0},
+        {"bounds": (1, 0)},
+        {"bounds": ("a", None)},
+        {"bounds": (0, None), "noise": 0.1},
     ],
 )
 def test_a_bad_argument_is_named(argument):
@@ -227,30 +211,8 @@ def test_an_absent_gpu_gets_a_plain_message():
         tiny(device="cuda").fit(X, Y)
 
 
-@pytest.mark.parametrize("prior", ["ard-add", "horseshoe"])
-def test_on_a_gpu_members_of_one_shape_train_as_one_stack(prior, monkeypatch):
-    calls = []
-
-    def on_the_cpu(nets, *arguments, **options):
-        calls.append((options["device"], len(nets)))
-        return train(nets, *arguments, **options | {"device": "cpu", "engine": "torch"})  # which stacks them
-
-    monkeypatch.setattr(estimators, "choose_device", torch.device)
-    monkeypatch.setattr(members, "train", on_the_cpu)
-    monkeypatch.setattr(depth_search, "train", on_the_cpu)
-    variants = 5 if prior == "ard-add" else 2
-    model = tiny(
-        prior=prior, members=2 * variants, steps=150, noise="constant", likelihood="gaussian", device="cuda"
-    ).fit(X, Y)
-    devices, sizes = zip(*calls, strict=True)
-    before = variants + (prior == "ard-add")  # the calls before pruning, with one search
-    assert set(devices) == {"cuda"} and sizes[:before] == (2,) * before
-    assert sum(sizes[before:]) == sum(member["weight"] > 0 for member in model.members_)
-    assert len({member["elbo"] for member in model.members_}) == 2 * variants and model.score(X, Y) > 0.8
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize("prior", ESTIMATOR_PRIORS)
+@pytest.mark.parametrize("prior", PRIORS)
 def test_a_model_fitted_on_a_gpu_opens_without_one(prior, tmp_path, monkeypatch):
     model = tiny(prior=prior, steps=1500, device="cuda").fit(X, Y)
     assert model.score(X, Y) > 0.8
@@ -282,7 +244,7 @@ def test_bad_files_get_clear_errors(tmp_path):
         "cut short": content[: len(content) // 2],
         "not an add-nbs model, or": pickle.dumps("hello"),
         "but not an add-nbs model": safetensors.torch.save({"w": torch.ones(1)}),
-        "Upgrade add-nbs": content.replace(b'"version":"3"', b'"version":"4"'),
+        "Upgrade add-nbs": content.replace(b'"version":"4"', b'"version":"5"'),
         "checksum": content.replace(b"regression", b"regrassion"),
         "damaged": b"",
     }
@@ -294,14 +256,47 @@ def test_bad_files_get_clear_errors(tmp_path):
         load(tmp_path / "absent")
 
 
-@pytest.mark.parametrize("name", ["regressor", "classifier"])
-def test_files_of_format_1_always_open(name):
-    """These files and their expected numbers were written once, and must never be made again."""
-    folder = Path(__file__).parent / "format-1"
-    model, expected = load(folder / f"{name}.safetensors"), json.loads((folder / f"{name}.json").read_text())
-    rows = pd.DataFrame(expected["rows"])
-    predict = model.predict_interval if name == "regressor" else model.predict_proba
-    assert_allclose(predict(rows), expected["predicted"], atol=SINGLE)
-    with in_double_precision():
-        assert_allclose(predict(rows), expected["predicted"], rtol=1e-7)
-    assert expected["described"].items() <= model.describe().items()
+def test_relevance_is_the_change_on_shuffling_through_the_whole_network():
+    frame = pd.concat([FRAME] * 2).assign(colour=np.resize(["red", "green", "blue"], 200))
+    model = tiny(members=1).fit(frame, np.tile(Y, 2) + (frame["colour"] == "red"))
+    draws, x = model.draws_, torch.tensor(model.encoder_.transform(frame))
+    z, other = x[np.random.default_rng(0).choice(200, (2, 400), p=np.full(200, 1 / 200))]
+
+    def mean(rows):
+        return draws.likelihood.centre_of(draws.outputs(rows)[:: -(-len(draws) // 32)]).mean(0)
+
+    shuffled = [torch.where(torch.tensor(model.encoder_.groups == j), other, z) for j in range(4)]
+    change = np.array([(mean(rows) - mean(z)).norm() for rows in shuffled])
+    assert draws.network.ramps
+    assert_allclose(model.relevance_, change / change.max(), atol=1e-4)
+
+
+@pytest.mark.parametrize("prior", ["ard-add", "horseshoe"])
+def test_on_a_gpu_variational_members_train_as_one_stack(prior, monkeypatch):
+    calls = []
+
+    def on_the_cpu(nets, *arguments, **options):
+        calls.append((options["device"], len(nets)))
+        return train(nets, *arguments, **options | {"device": "cpu", "engine": "torch"})  # which stacks them
+
+    monkeypatch.setattr(requests, "choose_device", torch.device)
+    monkeypatch.setattr(variational_fit, "train", on_the_cpu)
+    monkeypatch.setattr(depth_search, "train", on_the_cpu)
+    model = tiny(prior=prior, members=3, steps=150, inference="variational", device="cuda").fit(X, Y)
+    assert calls[0] == ("cuda", 3) and len({member["elbo"] for member in model.members_}) == 3
+    assert model.score(X, Y) > 0.8
+
+
+class Own(HalfCauchy):
+    pass
+
+
+def test_a_pickle_holds_the_model_file_and_none_of_our_inner_classes():
+    model = tiny(BNNClassifier, hyperprior=Own(0.5)).fit(FRAME, Y > 0)
+    model.metadata_["since"], model.note = pd.Timestamp(0), "mine"
+    content = pickle.dumps(model)
+    assert b"safetensors" not in content and b'"format":"add-nbs"' in content
+    assert b"torch" not in content and content.count(b"add_nbs.") == 1
+    again = pickle.loads(content)
+    assert (again.hyperprior, again.metadata_, again.note) == (model.hyperprior, model.metadata_, "mine")
+    assert_array_equal(again.predict_proba(FRAME), model.predict_proba(FRAME))

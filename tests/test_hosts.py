@@ -31,7 +31,16 @@ pytestmark = pytest.mark.filterwarnings("ignore::add_nbs.estimator.encoding.Data
 rng = np.random.default_rng(0)
 X = rng.normal(size=(70, 3))
 Y = X[:, 0] - X[:, 1] + 0.1 * rng.normal(size=70)
-TRAINED = dict(depth=2, width=8, members=2, steps=300, learning_rate=0.02, noise="constant", random_state=0)
+TRAINED = dict(
+    inference="variational",
+    depth=2,
+    width=8,
+    members=2,
+    steps=300,
+    learning_rate=0.02,
+    noise="constant",
+    random_state=0,
+)
 SAMPLED = dict(inference="sampled", depth=1, width=4, members=1, steps=400, noise="constant", random_state=0)
 BOTH = pytest.mark.parametrize("settings", [TRAINED, SAMPLED], ids=["variational", "sampled"])
 SHORT = TRAINED | dict(members=1, steps=8)

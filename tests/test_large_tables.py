@@ -13,13 +13,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import NotFittedError
 from threadpoolctl import threadpool_limits
 
-from add_nbs import BNNRegressor, LogUniform
-from add_nbs.estimator import ensembles, members, scaling
-from add_nbs.estimator.members import Design, fit_member
+from add_nbs import BNNRegressor
+from add_nbs.estimator import scaling, variational_fit
 from add_nbs.estimator.scaling import mean_and_scale
 from add_nbs.experiments.speed import growth, large_tables
-from add_nbs.training.pruning import Judge
-from add_nbs.training.schedules import Schedule, TrainingSet
+from add_nbs.sampling import chains
+from add_nbs.training import threads
 from add_nbs.training.threads import side_by_side
 
 TOP = Path(__file__).parents[1]
@@ -76,7 +75,6 @@ def test_scaling_in_pieces_is_scaling(rows, monkeypatch):
     mean, scale = mean_and_scale(x, weights, rows)
     assert_allclose(mean, np.average(chosen, 0, weights))
     assert_allclose(scale, [*np.sqrt(np.average((chosen - mean) ** 2, 0, weights))[:5], np.inf])
-    assert_allclose(scaling._standardised(x, rows, mean, scale), (chosen - mean) / scale, rtol=1e-6)
     assert_array_equal(x, before)
 
 
@@ -96,51 +94,12 @@ def test_a_fit_makes_one_copy_of_the_table_and_a_prediction_none(monkeypatch):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("prior", ["ard-add", "horseshoe"])
-def test_the_work_between_checks_is_bounded_and_changes_no_result(prior, monkeypatch):
-    design, data = Design(prior, LogUniform(), 2, 8, Schedule(300)), TrainingSet(X, X[:, 0])
-    whole, events, judge = fit_member(design, data, 0), [], Judge.log_likelihoods
-    monkeypatch.setattr(members, "WORK_BETWEEN_CHECKS", 2**18)
-    monkeypatch.setattr(Judge, "log_likelihoods", lambda *a: events.append("judge") or judge(*a))
-    cut = fit_member(design, data, 0, events.append, check=lambda: events.append("check"))
-    assert cut.elbo == whole.elbo
-    assert "judge" in events and all(events[i + 1] == "check" for i, e in enumerate(events) if e == "judge")
-    reports = {i: done for i, done in enumerate(events) if isinstance(done, int)}
-    assert all(events[i - 1] == "check" for i in reports)
-    assert np.diff([0, *reports.values()]).max() * 32 * cut.net.n_parameters() <= 2**18
-
-
 @pytest.fixture
 def ctrl_c():
     """Sends the main thread a real SIGINT."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
     signal.signal(signal.SIGINT, before)
-
-
-@pytest.mark.parametrize("jobs", [1, 2])
-@pytest.mark.parametrize("phase", ["shape_members", "polish_members", "fit_noise"])
-def test_ctrl_c_ends_every_worker_and_leaves_no_model(phase, jobs, ctrl_c, monkeypatch):
-    model, first, outcomes = BNNRegressor(**TINY, n_jobs=jobs), threading.Lock(), []
-    original, ticks = getattr(ensembles, phase), threading.Event()
-
-    def interrupted(*arguments, **options):
-        if first.acquire(blocking=False):
-            ctrl_c()
-        with pytest.raises(InterruptedError):  # wait until the flag is up
-            for _ in range(100 * PATIENCE):
-                ticks.wait(0.01), (options.get("check") or arguments[-1])()
-        with pytest.raises(InterruptedError):
-            original(*arguments, **options)
-        outcomes.append(threading.current_thread())
-
-    monkeypatch.setattr(ensembles, phase, interrupted)
-    monkeypatch.setattr(ensembles, "GRACE", PATIENCE)
-    with pytest.raises(KeyboardInterrupt):
-        model.fit(X, Y)
-    assert 1 <= len(outcomes) <= jobs and not any(worker.is_alive() for worker in outcomes)
-    with pytest.raises(NotFittedError):
-        model.predict(X)
 
 
 def test_ctrl_c_does_not_wait_for_a_worker_that_cannot_check(ctrl_c):
@@ -163,8 +122,42 @@ def test_the_scaling_does_not_depend_on_the_threads_of_the_linear_algebra():
     """One bit of difference here is enough to end in another network."""
     rng, found = np.random.default_rng(0), []
     x = rng.random((100_000, 10))
-    for threads in (1, 2):
-        with threadpool_limits(threads):
+    for n in (1, 2):
+        with threadpool_limits(n):
             scalings = [mean_and_scale(values, np.ones(len(x))) for values in (x, x[:, 0])]
         found.append(np.hstack([number for pair in scalings for number in pair]))
     assert np.array_equal(*found)
+
+
+def test_the_work_between_checks_is_bounded(monkeypatch):
+    monkeypatch.setattr(chains, "_WORK_BETWEEN_CHECKS", 2**22)
+    heard, run = [], chains._run
+    monkeypatch.setattr(chains, "_run", lambda *a: run(*a[:5], heard.append, a[6]))
+    model = BNNRegressor(**TINY | dict(steps=20_000, members=1)).fit(X, Y)
+    assert sum(heard) > 19_000 and max(heard) * model.draws_.network.size * 128 <= 2**22
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+@pytest.mark.parametrize("inference", ["sampled", "variational"])
+def test_ctrl_c_ends_every_worker_and_leaves_no_model(inference, jobs, ctrl_c, monkeypatch):
+    model, first, outcomes = BNNRegressor(**TINY, inference=inference, n_jobs=jobs), threading.Lock(), []
+    module, name = (chains, "_run") if inference == "sampled" else (variational_fit, "_train")
+    original, ticks = getattr(module, name), threading.Event()
+
+    def interrupted(*arguments):
+        if first.acquire(blocking=False):
+            ctrl_c()
+        with pytest.raises(InterruptedError):  # wait until the flag is up
+            for _ in range(100 * PATIENCE):
+                ticks.wait(0.01), arguments[-1]()
+        with pytest.raises(InterruptedError):
+            original(*arguments)
+        outcomes.append(threading.current_thread())
+
+    monkeypatch.setattr(module, name, interrupted)
+    monkeypatch.setattr(threads, "GRACE", PATIENCE)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, Y)
+    assert 1 <= len(outcomes) <= jobs and not any(worker.is_alive() for worker in outcomes)
+    with pytest.raises(NotFittedError):
+        model.predict(X)

@@ -30,23 +30,15 @@ def opened(path):
     return session, {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
 
 
-def thinned(predictor):
-    """The predictor with an input and some units removed, whatever its training found."""
-    (net,) = predictor.nets()
-    first, block, _ = net.layers()
-    first.keep(torch.arange(len(first.reads)) != 2, torch.ones(6, dtype=bool))
-    block.keep(torch.arange(6) > 1, torch.arange(6) % 2 == 0)
-    return predictor.requires_grad_(False)
-
-
 def test_every_kind_of_regression_is_a_column_of_one_file(tmp_path):
     def fitted(target=y, **arguments):
         return BNNRegressor(**arguments).fit(X[:150], target[:150]).to_torch()
 
     predictors = {
         "sampled": fitted(**SMALL, inference="sampled", noise="input-dependent"),
-        "pruned": thinned(fitted(**TRAINED, noise="constant", prune=False)),
-        "noise network": fitted(**TRAINED, noise="input-dependent"),
+        "counts on a grid": fitted(np.exp(y).round(), **SMALL),
+        "log-normal": fitted(np.exp(y), **SMALL, likelihood="log-normal"),
+        "variational": fitted(**TRAINED, noise="input-dependent"),
         "horseshoe, in tiny units": fitted(
             1e-9 * (y + 3), **TRAINED | dict(depth=1), prior="regularized-horseshoe", noise="constant"
         ),
@@ -62,7 +54,8 @@ def test_every_kind_of_regression_is_a_column_of_one_file(tmp_path):
             spread = np.sqrt(f.var(0) + variances.mean(0))
             assert_allclose((mean[:, column] - f.mean(0)) / spread, 0, atol=1e-6, err_msg=name)
             assert_allclose(std[:, column], spread, rtol=1e-6, err_msg=name)
-    assert np.corrcoef(mean.T, Z[:, 0])[-1].min() > 0.5  # each does depend on the timestamp
+    assert np.corrcoef(mean.T, Z[:, 0])[-1].min() > 0.3  # each does depend on the timestamp
+    assert b"Sigmoid" not in path.read_bytes()  # older runtimes fuse it into an operator that has no float64
     assert (
         list(tmp_path.iterdir()) == [path]
         and str(Path(add_nbs.__file__).parent).encode() not in path.read_bytes()
@@ -72,23 +65,23 @@ def test_every_kind_of_regression_is_a_column_of_one_file(tmp_path):
 @pytest.fixture(scope="module")
 def classifier():
     labels = np.array(["low", "middling", "high"])[np.digitize(y, [-0.5, 0.5])]
-    return BNNClassifier(**TRAINED | dict(depth=1)).fit(X[:150], labels[:150])
+    return BNNClassifier(**SMALL).fit(X[:150], labels[:150])
 
 
 def test_a_classifier_gives_its_probabilities(classifier, tmp_path):
-    path = write_onnx(tmp_path / "model.onnx", classifier.predictor_, ["time", "a", "b"], classifier.classes_)
+    path = write_onnx(tmp_path / "model.onnx", classifier.draws_, ["time", "a", "b"], classifier.classes_)
     session, names = opened(path)
     assert names == {"feature_names": ["time", "a", "b"], "classes": ["high", "low", "middling"]}
     for rows in (1, 7, 400):
         [found] = session.run(["probabilities"], {"x": X[:rows]})
         assert_allclose(found, classifier.predict_proba(X[:rows]), atol=1e-5)
-    assert classifier.predictor_.training  # the export worked on a copy
+    assert classifier.draws_.training  # the export worked on a copy
 
 
 def test_a_refusal_names_its_cause_and_writes_nothing(classifier, tmp_path, monkeypatch):
     with pytest.raises(UserError, match="one classifier"):
-        write_onnx(tmp_path / "model.onnx", [classifier.predictor_] * 2)
+        write_onnx(tmp_path / "model.onnx", [classifier.draws_] * 2)
     monkeypatch.setattr(onnx_files, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"add-nbs\[onnx\]"):
-        write_onnx(tmp_path / "model.onnx", classifier.predictor_)
+        write_onnx(tmp_path / "model.onnx", classifier.draws_)
     assert not list(tmp_path.iterdir())

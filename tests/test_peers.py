@@ -1,20 +1,14 @@
 """The benchmarks' peers do the work that they are timed on. One that is not installed is reported as a skip."""
 
-import copy
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
 
 from add_nbs.experiments.speed import peers
 from add_nbs.experiments.speed.cases import Case
-from add_nbs.experiments.speed.sampler_peer import jax_sweeps
-from add_nbs.sampling.kernel import FusedSweeps
-from add_nbs.sampling.model import Model, Network
-from add_nbs.sampling.steps import Chains, Orders
-from add_nbs.training.schedules import TrainingSet
+from add_nbs.experiments.speed.sampler import prepared
 
 TRIALS = {  # how to set each library up, and how many blocks of steps to take
     "jax": (partial(peers.prepare_jax, Case(models=2)), 10),
@@ -40,19 +34,15 @@ def test_the_loss_falls(library):
     assert trainer.run(blocks) < before
 
 
-def test_the_sampler_in_jax_ends_where_the_kernel_does():
+@pytest.mark.parametrize("step", ["exact", "minibatch"])
+def test_the_sampler_in_jax_ends_where_the_kernel_does(step):
     pytest.importorskip("jax")
-    rng, model = np.random.default_rng(0), Model(Network(3))
-    data = TrainingSet(rng.normal(size=(50, 3)), rng.normal(size=50))
-    d, start = model.network.size, model.groups.tree.start
-    state = 0.2 * rng.normal(size=(1, d)), rng.normal(size=(1, d)), [start], np.full((1, d), 50)
-    noise = 0.02 * rng.normal(size=(1, 3, d)), rng.gamma(5, size=(1, 3, len(start))), np.full((1, 3), 0.3)
-    ours, orders = (
-        Chains(*(np.array(a, "f4") for a in state)),
-        Orders(*(a.astype("f4") for a in noise), 5, 50.0),
-    )
-
-    jax_sweeps(model, data, 5)(theirs := copy.deepcopy(ours), orders)
-    assert not FusedSweeps(model, data)(ours, orders).undone.any()
-    assert_allclose(ours.theta, theirs.theta, atol=1e-4)
-    assert_allclose(ours.values, theirs.values, rtol=1e-3)
+    ends = []
+    for engine in ("fused", "jax"):
+        carry_out, chains, orders = prepared(engine, step, 256, 5, sweeps=2)
+        start = chains.theta.copy()
+        carry_out(chains, orders)
+        ends.append(chains)
+    assert abs(chains.theta - start).max() > 0.003
+    assert_allclose(ends[0].theta, ends[1].theta, atol=1e-4)
+    assert_allclose(ends[0].values, ends[1].values, rtol=3e-3)

@@ -14,7 +14,7 @@ from add_nbs.commands.report_pictures import draw_effect
 from add_nbs.errors import UserError
 from add_nbs.estimator.effects import Sweep
 from add_nbs.estimator.estimators import BNNClassifier, BNNRegressor, load
-from add_nbs.estimator.members import ESTIMATOR_PRIORS
+from add_nbs.sampling.model import PRIORS
 
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning", "error::RuntimeWarning", "ignore::add_nbs.estimator.encoding.DataWarning"
@@ -79,7 +79,7 @@ def test_names_stay_text_and_nothing_is_fetched(write, kind):
 
 
 @pytest.mark.parametrize(
-    "options", [*({"prior": p} for p in ESTIMATOR_PRIORS), {"prune": False}, {"depth": 1}], ids=str
+    "options", [*({"prior": p} for p in PRIORS), {"prune": False}, {"depth": 1}], ids=str
 )
 def test_the_elbo_is_drawn_only_after_a_search(write, options):
     X, y = numbers(columns=1)

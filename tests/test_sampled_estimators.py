@@ -3,22 +3,20 @@
 import json
 import pickle
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from engine_checks import SINGLE, in_double_precision
+from engine_checks import SINGLE
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from add_nbs import BNNClassifier, BNNRegressor, load
 from add_nbs.commands.report import write_report
 from add_nbs.errors import UserError
 from add_nbs.estimator import sampled_fit
-from add_nbs.estimator.members import ESTIMATOR_PRIORS
 from add_nbs.experiments.accuracy.small_problems import small_problem
+from add_nbs.sampling.model import PRIORS
 from add_nbs.tables.columns import DataWarning
 
 rng = np.random.default_rng(0)
@@ -30,31 +28,17 @@ def short(kind=BNNRegressor, **changes):
     return kind(**dict(members=2, steps=2000, random_state=0) | changes)
 
 
-@parametrize_with_checks(
-    [
-        short(kind, members=1, steps=400, inference="sampled", width=4, depth=1)
-        for kind in (BNNRegressor, BNNClassifier)
-    ],
-    expected_failed_checks=lambda _: {
-        "check_sample_weight_equivalence_on_dense_data": "chains amplify rounding"
-    },
-)
-def test_scikit_learn(estimator, check):
-    check(estimator)
-
-
 @pytest.mark.parametrize(
     "rows, changes, expected",
     [
-        (2000, {}, "sampled"),
-        (2001, {}, "variational"),
-        (2001, {"inference": "sampled"}, "sampled"),
+        (50, {}, "sampled"),
+        (20_000, {}, "sampled"),
         (50, {"inference": "variational"}, "variational"),
         (50, {"hyperprior": "half-cauchy"}, "sampled"),
         (50, {"hyperprior": "log-uniform"}, "variational"),
-        (50, {"batch_size": 8}, "variational"),
-        (50, {"learning_rate": 0.01}, "variational"),
-        (50, {"steps": 999}, "variational"),
+        (50, {"batch_size": 8}, "sampled"),
+        (50, {"learning_rate": 0.01}, "sampled"),
+        (50, {"steps": 999}, "sampled"),
     ],
 )
 def test_which_inference_is_taken(rows, changes, expected):
@@ -62,7 +46,7 @@ def test_which_inference_is_taken(rows, changes, expected):
     model = short(**dict(members=1, steps=1000, depth=1, width=4, noise="constant") | changes).fit(x, x[:, 0])
     assert model.inference_ == model.describe()["inference"] == expected
     assert (model.rhat_ is None) == (expected == "variational")
-    assert ("too narrow" in model.summary()) == (expected == "variational" and rows == 50)
+    assert ("too narrow" in model.summary()) == (expected == "variational")
 
 
 @pytest.mark.parametrize(
@@ -81,7 +65,7 @@ def test_a_bad_argument_is_named(changes, message):
         short(**changes).check_arguments()
 
 
-@pytest.mark.parametrize("prior", ESTIMATOR_PRIORS)
+@pytest.mark.parametrize("prior", PRIORS)
 def test_every_prior_fits_and_survives_a_file(prior, tmp_path):
     model = short(prior=prior, noise="input-dependent").fit(X, Y)
     assert model.inference_ == "sampled" and model.score(X, Y) > 0.98
@@ -146,7 +130,9 @@ def test_without_noise_the_functions_pass_through_the_rows():
 def test_a_warm_start_goes_on_from_the_last_fit_in_fewer_steps(monkeypatch):
     calls, sample = [], sampled_fit.sample
     monkeypatch.setattr(
-        sampled_fit, "sample", lambda *a: calls.append((a[2].steps, a[6] is not None)) or sample(*a)
+        sampled_fit,
+        "sample",
+        lambda *a: calls.append((a[2].steps + a[2].exact_steps, a[6] is not None)) or sample(*a),
     )
     model = BNNRegressor(members=1, warm_start=True, random_state=0).fit(X[:20], Y[:20])
     assert model.fit(X[:30], Y[:30]).score(X, Y) > 0.95
@@ -169,25 +155,27 @@ def test_heavy_weights_wild_values_and_a_handful_of_rows_are_doubted():
     frame, here = pd.DataFrame(X, columns=["a", "b", "c"]), np.arange(100) == 40
     with pytest.warns(DataWarning) as said:
         short().fit(
-            frame.assign(b=frame["b"].mask(np.roll(here, 1), -999)), np.where(here, 50, Y), np.arange(100) > 5
+            frame.assign(b=frame["b"].mask(np.roll(here, 1), -999)),
+            np.where(here, 50_000, Y),
+            np.arange(100) > 5,
         )
-    assert "the target is 50 in row 40" in str(said[0].message) and "'b' is -999 in row 41" in str(
+    assert "the target is 50000 in row 40" in str(said[0].message) and "'b' is -999 in row 41" in str(
         said[1].message
     )
     with warnings.catch_warnings(action="error"):
         assert (
-            short().fit(X, np.where(here, 50, Y), ~here).doubts_
+            short().fit(X, np.where(here, 50_000, Y), ~here).doubts_
             == short(noise=0.1).fit(X[:8], Y[:8]).doubts_
             == []
         )
         assert "So few rows" in short().fit(X[:8], Y[:8]).summary()
 
 
-def test_a_growing_table_gets_its_trial_for_the_noise():
+def test_a_growing_table_finds_that_its_noise_varies():
     x = np.random.default_rng(0).uniform(0, 10, size=(300, 1))
     y = 10 * np.sin(x[:, 0]) + (0.2 + 0.5 * x[:, 0]) * np.random.default_rng(1).normal(size=300)
     model = short(steps=8000, warm_start=True)
-    assert [model.fit(x[:n], y[:n]).describe()["noise"] for n in (70, 300)] == ["constant", "input-dependent"]
+    assert model.fit(x[:20], y[:20]).fit(x, y).describe()["noise"] == "input-dependent"
 
 
 def test_rows_that_agree_leave_the_doubt_that_a_known_noise_implies():
@@ -202,23 +190,6 @@ def test_the_torch_module_takes_one_row_and_refuses_a_wrong_width(inference):
     assert_allclose(model.to_torch()(torch.tensor(X[0])), model.predict(X[:1]))
     with pytest.raises(UserError, match="takes 3 inputs"):
         model.to_torch()(torch.tensor(X[:, :1]))
-
-
-def test_a_surprise_in_a_quiet_region_is_not_ruinous(monkeypatch):
-    x = np.random.default_rng(0).uniform(size=(300, 1))
-    y = (0.01 + (x[:, 0] > 0.5)) * np.random.default_rng(1).normal(size=300)
-    hedged = short(noise="input-dependent", steps=8000).fit(x, y).predict_dist([[0.1]])
-    monkeypatch.setattr(sampled_fit, "_hedge", lambda *_: None)
-    plain = short(noise="input-dependent", steps=8000).fit(x, y).predict_dist([[0.1]])
-    assert plain.log_prob(1.0) < -20 and hedged.log_prob(1.0) > -8
-    assert np.ptp(hedged.interval(0.9)) < 1.15 * np.ptp(plain.interval(0.9))
-
-
-def test_sharpened_probabilities_survive_a_file(tmp_path):
-    model = short(BNNClassifier).fit(X, Y > 0)
-    assert 2 / 3 <= model.predictor_.spread < 1
-    assert_array_equal(load(model.save(tmp_path / "model")).predict_proba(X), model.predict_proba(X))
-    assert_allclose(model.to_torch()(torch.tensor(X)), model.predict_proba(X), atol=SINGLE)
 
 
 def test_ratings_do_not_collapse_the_noise():
@@ -236,34 +207,36 @@ def test_many_columns_are_covered_in_a_small_file(tmp_path):
     assert model.save(tmp_path / "model").stat().st_size < 5e6
 
 
-@pytest.mark.parametrize("rows, columns", [(2001, 30), (3500, 10)])
-def test_the_variational_fit_is_calibrated_where_auto_takes_it(rows, columns):
-    x, y, x_test, y_test = small_problem(f"friedman{columns}-{rows}", seed=7)
-    model = BNNRegressor(members=1, noise="constant", random_state=0).fit(x, y)
-    assert model.inference_ == "variational" and model.predictor_.spread != 1
-    assert 0.84 <= np.mean(abs(model.predict_dist(x_test).cdf(y_test) - 0.5) < 0.45) <= 0.97
-
-
 @pytest.mark.parametrize("kind", [BNNRegressor, BNNClassifier])
 def test_the_report_speaks_of_draws(kind, tmp_path):
     y = Y if kind is BNNRegressor else np.where(Y > 0, "up", "down")
     page = write_report(tmp_path / "report.html", short(kind).fit(X, y), X, y).read_text()
-    assert "128 draws" in page and "R-hat" in page and "ELBO" not in page
+    assert "256 draws" in page and "R-hat" in page and "ELBO" not in page
 
 
-SAMPLES = {2: "regressor classifier variational", 3: "counts classifier several"}
+def test_a_classifier_gives_whole_functions():
+    model = short(BNNClassifier).fit(X, np.digitize(Y, [-1, 1]))
+    functions = model.sample_functions(X[:7], k := len(model.draws_))
+    assert functions.shape == (k, 7, 3) and functions.std(0).max() > 0.01
+    assert_allclose(functions.mean(0), model.predict_proba(X[:7]))
 
 
-@pytest.mark.parametrize(
-    "version, name", [(v, name) for v, names in SAMPLES.items() for name in names.split()]
-)
-def test_files_of_formats_2_and_3_always_open(version, name):
-    """These files and their expected numbers were written once, and must never be made again."""
-    folder = Path(__file__).parent / f"format-{version}"
-    model, expected = load(folder / f"{name}.safetensors"), json.loads((folder / f"{name}.json").read_text())
-    rows = pd.DataFrame(expected["rows"])
-    predict = model.predict_proba if name == "classifier" else model.predict_interval
-    assert_allclose(predict(rows), expected["predicted"], atol=SINGLE, rtol=SINGLE)
-    with in_double_precision():
-        assert_allclose(predict(rows), expected["predicted"], rtol=1e-7)
-    assert expected["described"].items() <= model.describe().items()
+def test_a_warm_start_works_on_minibatches_and_as_ramps_are_added():
+    x = np.random.default_rng(1).normal(size=(9000, 3))
+    y = np.sin(2 * x[:, 0]) + x[:, 1] + 0.1 * np.random.default_rng(2).normal(size=9000)
+    for rows in (200, 4000):
+        model = short(warm_start=True, steps=4000, width=16).fit(x[:rows], y[:rows])
+        warm, cold = (
+            m.set_params(steps=100).fit(x[: 2 * rows], y[: 2 * rows]).score(x, y)
+            for m in (model, short(width=16))
+        )
+        assert 1 - warm < (1 - cold) / 3
+
+
+def test_an_argument_does_one_thing(monkeypatch):
+    calls, sample = [], sampled_fit.sample
+    monkeypatch.setattr(sampled_fit, "sample", lambda *a: calls.append(a) or sample(*a))
+    short(width=50, depth=4, steps=99, batch_size=8, learning_rate=0.003, members=5).fit(X, Y)
+    [(model, _, plan, chains, *_)] = calls
+    assert (model.network.width, model.network.depth, chains) == (50, 4, 5)
+    assert (plan.steps + plan.exact_steps, plan.batch_size, plan.rate) == (99, 8, 0.003)

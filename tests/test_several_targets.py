@@ -98,10 +98,10 @@ def test_one_file_or_a_pickle_holds_the_whole_model(model, tmp_path):
 
 
 def test_a_warm_start_follows_the_names_and_a_refit_forgets(monkeypatch):
-    model, carried, carry = BNNRegressor(**SAMPLED, warm_start=True).fit(X, Y), [], sampled_fit._carried_over
-    cost, wear = (part.predictor_ for part in model.estimators_)
+    model, carried, carry = BNNRegressor(**SAMPLED, warm_start=True).fit(X, Y), [], sampled_fit.carried_over
+    cost, wear = (part.draws_ for part in model.estimators_)
     monkeypatch.setattr(
-        sampled_fit, "_carried_over", lambda old, *rest: carried.append(old) or carry(old, *rest)
+        sampled_fit, "carried_over", lambda old, *rest: carried.append(old) or carry(old, *rest)
     )
     assert model.fit(X, Y[["wear", "cost"]]).target_names_ == ["wear", "cost"]
     assert list(dict.fromkeys(carried)) == [wear, cost]

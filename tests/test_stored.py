@@ -1,13 +1,16 @@
 """What users have stored opens whole. The samples beside this file were written once, and are never made again."""
 
 import json
+import pickle
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
-from add_nbs import nn
+from add_nbs import load, nn
 
 HERE = Path(__file__).parent
 MODULES = json.loads((HERE / "converted-0.1" / "expected.json").read_text())
@@ -34,3 +37,42 @@ def test_a_converted_module_opens_and_computes_as_it_did(name, way):
         assert_allclose(net(x).detach(), expected["mean"], atol=1e-5)
     assert_allclose(nn.draws(net, x, 2, seed=0), expected["draws"], atol=1e-5)
     assert_allclose(nn.kl(net).item(), expected["kl"], rtol=1e-5)
+
+
+MODELS = sorted(HERE.glob("format-*/*.safetensors"))
+
+
+def test_every_format_has_samples():
+    assert {path.parent.name for path in MODELS} == {f"format-{n}" for n in range(1, 5)}
+
+
+@pytest.mark.filterwarnings("ignore::add_nbs.tables.columns.DataWarning")
+@pytest.mark.parametrize("path", MODELS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_model_file_opens_and_predicts_as_it_did(path, tmp_path):
+    model, expected = load(path), json.loads(path.with_suffix(".json").read_text())
+    rows, method = (
+        pd.DataFrame(expected["rows"]),
+        "predict_proba" if model.task == "classification" else "predict_interval",
+    )
+    predicted, unit = getattr(model, method)(rows), expected.get("target_sd", 1)
+    assert_allclose(predicted, expected["predicted"], atol=1e-5 * unit, rtol=1e-5)
+    if "mean" in expected:
+        dist = model.predict_dist(rows)
+        for name in ("mean", "model_std", "noise_std"):
+            assert_allclose(getattr(dist, name), expected[name], atol=1e-5 * unit, rtol=1e-4)
+        for name in ("log_prob", "cdf"):
+            assert_allclose(getattr(dist, name)(expected["at"]), expected[name], atol=1e-3)
+        x = torch.tensor(model.encoder_.transform(rows))
+        assert_allclose(model.to_torch()(x), expected["mean"], atol=1e-5 * unit, rtol=1e-4)
+    assert holds(model.describe(), expected["described"]) and model.summary()
+    for again in (load(model.save(tmp_path / "again")), pickle.loads(pickle.dumps(model))):
+        assert_array_equal(getattr(again, method)(rows), predicted)
+        assert again.describe() == model.describe()
+    assert np.isfinite(model.sample_functions(rows, 3)).all()
+
+
+def holds(found, stored):
+    """Whether all that was stored is still said. More may be."""
+    return (
+        all(holds(found[key], stored[key]) for key in stored) if isinstance(stored, dict) else found == stored
+    )

@@ -153,7 +153,7 @@ def rival_fits(profile: Profile) -> list[Fit]:
         if method != "gp" or dataset not in DATASETS or 0.9 * DATASETS[dataset].rows <= most_rows
     ]
 
-# %% ../../../nbs/results/accuracy/02_contenders.ipynb #60b47063
+# %% ../../../nbs/results/accuracy/02_contenders.ipynb #2702e282
 def train_estimator(job: Job) -> list[Outcome]:
     """Fit the default regressor to each split's training rows, and score it on the test rows."""
     assert job.table is not None
@@ -163,11 +163,12 @@ def train_estimator(job: Job) -> list[Outcome]:
         smaller = {name: fit[name] for name in ("steps", "members") if fit[name]}
         model = BNNRegressor(random_state=fit.seed() % 2**31, device=job.device, **smaller)
         dist = model.fit(X[train], y[train]).predict_dist(X[test])
+        lower, upper = dist.interval(0.9)
         row = {
             "rmse": rmse(y[test], dist.mean),
             "mae": mae(y[test], dist.mean),
             "ll": dist.log_prob(y[test]).mean(),
-            "coverage90": np.mean(abs(dist.cdf(y[test]) - 0.5) <= 0.45),
+            "coverage90": np.mean((lower <= y[test]) & (y[test] <= upper)),
             "n_parameters": model.n_parameters_,
             "depth": model.depth_,
             "noise": model.describe()["noise"],

@@ -6,7 +6,7 @@
 __all__ = ['METHODS', 'COVERAGE', 'ORDER', 'PUBLISHED', 'TARGETS', 'LEADERBOARD', 'fits', 'means', 'draw', 'published', 'tables',
            'claims']
 
-# %% ../../../nbs/results/accuracy/01_leaderboard.ipynb #d8dcf9e1
+# %% ../../../nbs/results/accuracy/01_leaderboard.ipynb #cf791ca8
 from collections.abc import Callable
 
 import numpy as np
@@ -14,24 +14,21 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter
 
-from ...data.uci import DATASETS
-from ...estimator.sampled_fit import MOST_ROWS
 from .contenders import leaderboard_splits, rival_fits, train_estimator
 from ..harness.comparisons import with_error
 from ..harness.experiment import Experiment, Fit, Results, Verdict, plus_minus
 from ..harness.settings import Profile
 from ...style import BLUE, GREEN, GREY, ORANGE, PURPLE, panels
 
-# %% ../../../nbs/results/accuracy/01_leaderboard.ipynb #a7d3ff93
+# %% ../../../nbs/results/accuracy/01_leaderboard.ipynb #7eedaf09
 def fits(profile: Profile) -> list[Fit]:
     """The rivals, and then the estimator."""
     settings = {name: profile.count(f"leaderboard.{name}", least=0) for name in ("steps", "members")}
     settings["seed"] = profile.count("seed", least=0)
     fits = rival_fits(profile)
     for dataset, split in leaderboard_splits(profile):
-        trains = dataset in DATASETS and 0.9 * DATASETS[dataset].rows > MOST_ROWS  # or it samples, on the CPU
         labels = {"dataset": dataset, "method": "bnn", "split": split}
-        fits.append(Fit(train_estimator, labels, settings, gpu=trains, kernel=trains))
+        fits.append(Fit(train_estimator, labels, settings, gpu=False))
     return fits
 
 

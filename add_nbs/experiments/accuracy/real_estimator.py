@@ -39,15 +39,14 @@ def seconds_without_compiling(work: Callable[[], object]) -> float:
         work()
         return time.process_time() - start - compiler.seconds
 
-# %% ../../../nbs/results/accuracy/08_real_estimator.ipynb #6221c1dd
+# %% ../../../nbs/results/accuracy/08_real_estimator.ipynb #d59f6d61
 EFFORTS = ("fast", "default", "best")
 
 
 @cache
 def _warm_up(classifies: bool) -> None:
     trial, kind = toy_trial(classifies), BNNClassifier if classifies else BNNRegressor
-    for inference in ("variational", "sampled"):
-        kind(inference=inference, depth=2, width=8, members=1, steps=50, random_state=0).fit(trial.X, trial.y)
+    kind(members=1, steps=50, random_state=0).fit(trial.X, trial.y)
 
 
 def train_ours(job: Job) -> list[Outcome]:
@@ -59,9 +58,10 @@ def train_ours(job: Job) -> list[Outcome]:
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # of gaps and rare categories
         _warm_up(bool(trial.classes))
         seconds = seconds_without_compiling(lambda: model.fit(trial.X, trial.y))
-        row = {"error": trial.error(model), "fit_seconds": seconds, "inference": model.inference_}
+        row = {"error": trial.error(model), "fit_seconds": seconds}
         if not trial.classes:
             lower, upper = model.predict_interval(trial.X_test, 0.9)
             inside = (lower <= trial.y_test) & (trial.y_test <= upper)
-            row |= {"likelihood": model.likelihood_, "coverage90": inside.mean(), "least_lower": lower.min()}
+            ends = " to ".join("open" if end is None else f"{end:g}" for end in model.bounds_)
+            row |= {"bounds": ends, "coverage90": inside.mean(), "least_lower": lower.min()}
     return [Outcome(row, {})]

@@ -208,7 +208,7 @@ def draw(results: Results) -> Figure:
     figure.legend(handles=[handles[m] for m in METHODS if m in handles], loc="outside upper center", ncols=6)
     return figure
 
-# %% ../../../nbs/results/accuracy/05_real_tables.ipynb #4d6250d9
+# %% ../../../nbs/results/accuracy/05_real_tables.ipynb #1cea2428
 def _written(table: pd.DataFrame, text: Callable[[Any], str]) -> pd.DataFrame:
     table = table.dropna(axis=1, how="all").dropna(how="all").map(lambda v: "–" if pd.isna(v) else text(v))
     return table.rename(columns=lambda method: METHODS[method][0]).rename_axis("table").reset_index()
@@ -242,13 +242,10 @@ def _left_out(results: Results) -> pd.DataFrame:
 
 
 def _choices(results: Results) -> pd.DataFrame:
-    rows = results.where(method="default").reindex(
-        columns=["table", "inference", "likelihood", "least_lower"]
-    )
+    rows = results.where(method="default").reindex(columns=["table", "bounds", "least_lower"]).dropna()
     found = rows.groupby("table", sort=False).agg(
-        inference=("inference", lambda words: ", ".join(words.dropna().unique())),
-        likelihood=("likelihood", lambda words: ", ".join(words.dropna().unique()) or "–"),
-        lower=("least_lower", lambda ends: _number(ends.min()) if ends.notna().any() else "–"),
+        bounds=("bounds", lambda words: "; ".join(words.unique())),
+        lower=("least_lower", lambda ends: _number(ends.min())),
     )
     return found.rename(columns={"lower": "least lower end of a 90% interval"}).reset_index()
 
@@ -274,9 +271,9 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
     }
     return {heading: table for heading, table in found.items() if len(table)}
 
-# %% ../../../nbs/results/accuracy/05_real_tables.ipynb #68188cc0
-MOST_RATIO = {"regression": 0.83, "classification": 0.98}
-WINS, WORST, COVERAGE, SLOWER = (13, 18), 1.10, (0.85, 0.95), 4
+# %% ../../../nbs/results/accuracy/05_real_tables.ipynb #2b50e425
+MOST_RATIO = {"regression": 0.745, "classification": 0.922}
+WINS, WORST, COVERAGE, SLOWER = (13, 18), 1.10, (0.85, 0.95), 1.5
 
 
 def _verdict(claim: str, rule: str, on: pd.Series, test: Callable[[], tuple[str, list[Any]]]) -> Verdict:
@@ -315,7 +312,7 @@ def _accuracy(results: Results, name: str) -> list[Verdict]:
         ),
     ]
 
-# %% ../../../nbs/results/accuracy/05_real_tables.ipynb #f27c3e1b
+# %% ../../../nbs/results/accuracy/05_real_tables.ipynb #86dc74a9
 def claims(results: Results) -> list[Verdict]:
     """One verdict for each target."""
     base, name = reference(results), METHODS[reference(results)][0]
@@ -327,6 +324,7 @@ def claims(results: Results) -> list[Verdict]:
         found = f"{ours:.2f} s against {theirs:.2f} s, or {ours / theirs:.2f} times"
         return f"{found}; {each.median():.2f} times on the median table", [ours <= factor * theirs]
 
+    over_default = (ratio["best"] / ratios(groups(results).get("subset", results))["default"]).dropna()
     medians = "median over tables of the processor time of a fit"
     return [
         *_accuracy(results, name),
@@ -335,6 +333,12 @@ def claims(results: Results) -> list[Verdict]:
             medians,
             seconds["default"].dropna(),
             lambda: within("default", SLOWER),
+        ),
+        _verdict(
+            '`effort="best"` has 2% less error than the default',
+            "geometric mean over the splits that both ran on",
+            over_default,
+            lambda: (f"{geometric_mean(over_default):.3f} of it", [geometric_mean(over_default) <= 0.98]),
         ),
         _verdict(
             f'`effort="fast"` takes no longer than {name}',

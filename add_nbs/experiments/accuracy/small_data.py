@@ -45,7 +45,7 @@ def _rival(method: str, x: np.ndarray, y: np.ndarray, x_test: np.ndarray, seed: 
         mean, sd = found.mean, np.sqrt(found.variance)
     return Mixture(y.mean() + y.std() * mean[None], y.std() * sd[None])
 
-# %% ../../../nbs/results/accuracy/04_small_data.ipynb #285ac056
+# %% ../../../nbs/results/accuracy/04_small_data.ipynb #768b998a
 def fit_small(job: Job) -> list[Outcome]:
     """Fit and score the method that the label names."""
     outcomes = []
@@ -64,9 +64,10 @@ def fit_small(job: Job) -> list[Outcome]:
                 .predict_dist(x_test)
             )
         row = {"rmse": rmse(y_test, dist.means[0] if isinstance(dist, Mixture) else dist.mean)}
+        lower, upper = map(dist.quantile, (0.05, 0.95)) if isinstance(dist, Mixture) else dist.interval(0.9)
         row |= {
             "ll": dist.log_prob(y_test).mean(),
-            "coverage90": np.mean(abs(dist.cdf(y_test) - 0.5) <= 0.45),
+            "coverage90": np.mean((lower <= y_test) & (y_test <= upper)),
         }
         outcomes.append(Outcome(row, {}))
     return outcomes

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Draw', 'KEPT', 'variational', 'sampled', 'Dynamics', 'learn_in_model', 'control_fits']
 
-# %% ../../../nbs/results/control/05_model_fits.ipynb #3f0f77e4
+# %% ../../../nbs/results/control/05_model_fits.ipynb #ac7cd6d6
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -22,7 +22,8 @@ from ...fingerprints import derive_seed
 from ...networks.horseshoe import HorseshoeNet
 from ...networks.likelihoods import SeveralNoises
 from ...sampling.chains import Plan, sample
-from ...sampling.model import Model, Network
+from ...sampling.model import Model
+from ...sampling.network import Network
 from ...training.recipes import horseshoe_schedule
 from ...training.schedules import TrainingSet
 from ...training.train import train
@@ -40,17 +41,16 @@ def variational(
     generator = torch.Generator().manual_seed(seed)
     return lambda z: net.sample_function(generator)(z)
 
-# %% ../../../nbs/results/control/05_model_fits.ipynb #db8996f6
+# %% ../../../nbs/results/control/05_model_fits.ipynb #11f88cc7
 def sampled(x: np.ndarray, y: np.ndarray, steps: int, seed: int) -> Draw:
     """Draws from the posterior of a small network for each target."""
-    model, rng = Model(Network(x.shape[1])), np.random.default_rng(seed)
+    model, rng = Model(Network(x.shape[1], n_out=2)), np.random.default_rng(seed)
+    plan, order = Plan(-(-steps // 10), steps), rng.permutation(len(x))
     found = [
-        sample(model, TrainingSet(x, column), Plan(steps), 2, derive_seed(seed, k))
-        for k, column in enumerate(y.T)
+        sample(model, TrainingSet(x[order], column), plan, 2, derive_seed(seed, k))
+        for k, column in enumerate(y[order].T)
     ]
-    theta = torch.tensor(np.stack([draws.theta for draws in found], 2)).flatten(
-        0, 1
-    )  # (draws, targets, weights)
+    theta = torch.tensor(np.stack(found, 2)).flatten(0, 1)  # (draws, targets, weights)
     return lambda z: model.network(theta[rng.integers(len(theta))], z)[..., 0].T
 
 # %% ../../../nbs/results/control/05_model_fits.ipynb #5eff3d15

@@ -28,7 +28,7 @@ from ...training import train as training
 from ...training.engines import choose_engine, make_engine
 from ...training.gpu.launcher import ELSEWHERE, SLICE
 
-# %% ../../../nbs/internals/runner/15_dry_run.ipynb #01c8a9cb
+# %% ../../../nbs/internals/runner/15_dry_run.ipynb #b732a5f2
 class Call(NamedTuple):
     """One training of `nets` networks or chains. `engine` is a kernel's name, "torch" or "sampler"."""
 
@@ -58,9 +58,10 @@ class _Notes:
         )
 
     def sampler(self, model: Any, data: Any, plan: Any, seeds: Any, *arguments: Any) -> Any:
-        self.calls.append(Call("sampler", len(seeds), plan.steps))
-        draws = self.run_chains(model, data, replace(plan, steps=8), seeds, *arguments)
-        return draws._replace(undone=0 * draws.undone)
+        self.calls.append(Call("sampler", len(seeds), plan.steps + plan.exact_steps))
+        return self.run_chains(
+            model, data, replace(plan, steps=16, exact_steps=0, rate=1e-3), seeds, *arguments
+        )
 
 
 def rehearse(job: Job) -> tuple[list[Call], float]:
