@@ -14,7 +14,7 @@ from add_nbs.experiments.harness.settings import load_profile
 
 TOP = Path(__file__).parents[1]
 NOTEBOOKS = sorted(nbglob(TOP / "nbs", as_path=True))
-PEERS = {"02_contenders": "ngboost", "04_small_data": "ngboost", "06_posterior_check": "numpyro"}
+PEERS = {"02_contenders": "ngboost", "04_small_data": "ngboost", "11_posterior_check": "numpyro"}
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ from scipy import stats
 from add_nbs import BNNRegressor, load
 from add_nbs.cli import main
 from add_nbs.errors import UserError
+from add_nbs.tables.columns import DataWarning
 
 rng = np.random.default_rng(5)
 X, (NOISE, OTHER), U = rng.normal(size=(5000, 3)), rng.normal(size=(2, 5000)), rng.random(5000)
@@ -106,3 +107,8 @@ def test_a_code_in_the_target_is_refused_with_both_cures(tmp_path, capsys):
 def test_several_targets_have_bounds_of_their_own():
     model = fitted(np.c_[X[:, 0] + NOISE, np.exp(X[:, 1] + NOISE)], 100, steps=500)
     assert_array_equal(model.bounds_, [(None, None), (0, None)])
+
+
+def test_a_lone_far_target_that_a_tail_could_give_is_kept_and_named():
+    with pytest.warns(DataWarning, match="is 700 in row 3.*kept as real"):
+        assert fitted(np.where(np.arange(len(X)) == 3, 700, X[:, 0] + NOISE), steps=300).n_rows_ == 600

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['repeated_rows', 'heavy_weights', 'without_summary_rows', 'row_counters', 'code_in', 'missing_codes', 'refuse_code',
-           'wild_values', 'stray_rows', 'no_signal', 'few_rows', 'mixing']
+           'wild_values', 'far_targets', 'stray_rows', 'no_signal', 'few_rows', 'mixing']
 
 # %% ../../nbs/estimator/19_doubts.ipynb #05eeb88c
 import re
@@ -134,7 +134,7 @@ def refuse_code(code: str, rows: int) -> None:
         f"or --bounds={ends.replace(' ', '').replace('None', '')}."
     )
 
-# %% ../../nbs/estimator/19_doubts.ipynb #1e914af5
+# %% ../../nbs/estimator/19_doubts.ipynb #0eefe18d
 def _wildest(column: np.ndarray) -> int | None:
     low, high = tame_range(column)
     return (
@@ -154,6 +154,17 @@ def wild_values(columns: Iterable[tuple[str, np.ndarray]], numbers: np.ndarray) 
     return [f"{remark} Such values were given little leverage. If they are mistakes, correct them."] * bool(
         found
     )
+
+
+def far_targets(y: np.ndarray, numbers: np.ndarray) -> list[str]:
+    """A sentence, if a few targets that were kept lie so far out that they move the mean."""
+    low, high = tame_range(y)
+    tame, row = y[(low <= y) & (y <= high)], abs(y - np.median(y)).argmax()
+    remark = (
+        f"Far from every other value, the target is {y[row]:.6g} in row {numbers[row]}, counting rows from 0. It was kept as "
+        f"real, which moves the targets' mean from {tame.mean():.4g} to {y.mean():.4g}. If it is a mistake, correct it."
+    )
+    return [remark] * bool(len(y) - len(tame) < 5 and abs(y.mean() - tame.mean()) > tame.std() / 10)
 
 
 def stray_rows(y: np.ndarray, stray: np.ndarray, numbers: np.ndarray) -> list[str]:

@@ -117,7 +117,7 @@ def _usable_rows(
     stray = stray_targets(x, y, code) & ~declared
     return numbers[~stray], doubts.stray_rows(y, stray, numbers)
 
-# %% ../../nbs/estimator/14_estimators.ipynb #799b9915
+# %% ../../nbs/estimator/14_estimators.ipynb #574d5c14
 class _BNN(BaseEstimator):
     """Bayesian networks that choose their own depth, width and inputs, drawn from one posterior.
 
@@ -249,6 +249,7 @@ class _BNN(BaseEstimator):
         target = [("the target", y)] * (request.bounds is None or not np.isfinite(request.bounds).any())
         self.doubts_ += doubts.repeated_rows(x, y) + doubts.wild_values(columns, numbers)
         self.doubts_ += doubts.missing_codes(columns + target) + doubts.row_counters(columns, y)
+        self.doubts_ += doubts.far_targets(y, numbers) if regression else []
         if regression and isinstance(request.noise, str):
             self.doubts_ += doubts.heavy_weights(weights)
         for doubt in self.doubts_:

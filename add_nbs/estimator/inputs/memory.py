@@ -33,7 +33,7 @@ def memory_limit() -> float:
             limits.append(int(Path(name).read_text()))
     return min(limit for limit in limits if limit > 0)
 
-# %% ../../../nbs/internals/core/18_memory.ipynb #93261e92
+# %% ../../../nbs/internals/core/18_memory.ipynb #3d0d2a45
 def require_memory(n_in: int, width: int, depth: int, chains: int = 0, device: str = "cpu") -> None:
     """Refuse a network that cannot be trained in this process's memory, or sampled by so many `chains`."""
     weights = width * (n_in + width * (depth - 1) + 1)
@@ -41,5 +41,5 @@ def require_memory(n_in: int, width: int, depth: int, chains: int = 0, device: s
     if (needed := weights * (12 + 24 * chains) if chains else to_train) > (limit := memory_limit()):
         raise TooLargeError(
             f"Not enough memory: a network of width {width:,} and depth {depth:,} on {n_in:,} inputs needs at least "
-            f"{needed / 1e9:,.1f} GB, and the limit here is {limit / 1e9:,.1f} GB. Lower the width, the depth or the members."
+            f"{needed / 1e9:,.1f} GB, and the limit here is {limit / 1e9:,.1f} GB. Lower the width, depth or members."
         )

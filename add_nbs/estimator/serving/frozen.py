@@ -80,7 +80,7 @@ def _moments(s: Record, f: Address) -> None:
     store(f, 0, mean)
     store(f, TILE, squares / shares)
 
-# %% ../../../nbs/engines/16_frozen.ipynb #2c306be1
+# %% ../../../nbs/engines/16_frozen.ipynb #76c7c456
 @kernel
 def _answer(table: Any, theta: Any, x: Any, heights: Any, arches: Any, out: Any) -> None:
     s, mode = table[0], swap_float_mode(FLUSH_TINY)
@@ -129,5 +129,5 @@ class Frozen:
         return self._answer(inputs, self.network.n_out, np.zeros(0), np.zeros(0, "f4"))
 
     def moments(self, inputs: np.ndarray, heights: np.ndarray, arches: np.ndarray) -> np.ndarray:
-        """The mixture's standardised mean and variance, with each location moved by its draw's height times its row's arch."""
+        """The mixture's standardised mean and variance. A draw's height times a row's arch moves its location."""
         return self._answer(inputs, 2, heights, np.concatenate([arches, np.zeros(LANES)], dtype="f4"))

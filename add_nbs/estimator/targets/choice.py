@@ -47,13 +47,16 @@ def find_grid(y: np.ndarray) -> dict[str, Any]:
             return {"step": float(step), "cells": tuple((whole[common] / 10**digits).tolist())}
     return {}
 
-# %% ../../../nbs/estimator/04_targets.ipynb #1879eaf1
+# %% ../../../nbs/estimator/04_targets.ipynb #fe8355c9
 def _piles_up(counts: np.ndarray) -> bool:
     """Whether the first of some neighbouring values holds more rows than chance would give it."""
     pile, others = counts[0], counts[1:]
     if pile < max(3, counts.sum() / 100) or not len(others):
         return False
-    return bool(others.mean() < 1.1 or stats.binom.sf(pile - 1, pile + others[:3].max(), 2 / 3) < 0.01)
+    return bool(
+        others[: max(1, len(others) - 1)].mean() < 1.1
+        or stats.binom.sf(pile - 1, pile + others[:3].max(), 2 / 3) < 0.01
+    )
 
 
 def find_bounds(y: np.ndarray) -> tuple[float, float]:

@@ -31,7 +31,7 @@ from .large_tables import PAGE, friedman
 from ...files import write_atomically
 from ...tables.columns import DataWarning
 
-# %% ../../../nbs/internals/bench/08_growth.ipynb #2021a139
+# %% ../../../nbs/internals/bench/08_growth.ipynb #c066f310
 class Size(NamedTuple):
     """A table to fit, the number of new rows to predict, and the arguments that are not the default."""
 
@@ -43,7 +43,7 @@ class Size(NamedTuple):
 
 
 _USUAL, _SMALL = Size(5_000, 20, 100, 50_000), Size(200, 10, 10, 20_000)
-_SHORT = Size(100, 499, 10, 1_000, {"depth": 1, "width": 4, "steps": 200, "inference": "variational"})
+_SHORT = Size(100, 499, 10, 1_000, {"depth": 1, "width": 4, "steps": 200})
 PAIRS = [
     (_USUAL, _USUAL._replace(rows=50_000)),
     (_USUAL, _USUAL._replace(new_rows=500_000)),
@@ -62,7 +62,7 @@ def table(rows: int, columns: int, categories: int, seed: int) -> tuple[pd.DataF
     names = np.array(["".join(chr(97 + int(d)) for d in str(n)) + "ville" for n in range(categories)], object)
     return pd.DataFrame(x).add_prefix("x").assign(town=names[codes]), y + 2 * np.sin(codes)
 
-# %% ../../../nbs/internals/bench/08_growth.ipynb #6d81fc19
+# %% ../../../nbs/internals/bench/08_growth.ipynb #f3089abd
 def _megabytes(name: str) -> float:
     (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(name))
     return int(line.split()[1]) * 1024e-6
@@ -79,8 +79,7 @@ def _cost(call: Callable[[], object]) -> dict[str, float]:
 
 def _load_kernels() -> None:
     X, y = table(20, 5, 2, seed=0)
-    for inference in ("variational", "sampled"):
-        BNNRegressor(depth=1, width=2, members=1, steps=20, inference=inference, random_state=0).fit(X, y)
+    BNNRegressor(depth=1, width=2, members=1, steps=20, random_state=0).fit(X, y)
 
 
 def _fit_cost(size: Size, path: Path) -> dict[str, Any]:
@@ -88,7 +87,7 @@ def _fit_cost(size: Size, path: Path) -> dict[str, Any]:
     model, (X, y) = BNNRegressor(members=1, random_state=0, **size.settings), table(*size[:3], seed=0)
     cost = _cost(lambda: model.fit(X, y))
     model.save(path)
-    return {"inference": model.inference_, "features": model.input_range_.shape[1], "fit": cost}
+    return {"features": model.input_range_.shape[1], "fit": cost}
 
 
 def _predict_cost(size: Size, path: Path) -> dict[str, Any]:
@@ -110,7 +109,7 @@ def costs(sizes: list[Any]) -> Iterator[dict[str, Any]]:
                     found |= process.submit(call, size, Path(folder) / "model").result()
         yield found
 
-# %% ../../../nbs/internals/bench/08_growth.ipynb #aa7aa4ca
+# %% ../../../nbs/internals/bench/08_growth.ipynb #73efbc71
 RESULTS = "figures/results/table-growth.json"
 START, END = "<!-- growth: start -->", "<!-- growth: end -->"
 _COSTS = {
@@ -124,7 +123,7 @@ def _line(small: dict[str, Any], large: dict[str, Any]) -> dict[str, str]:
     def both(name: str) -> str:
         return f"{small[name]:,}" + f" to **{large[name]:,}**" * (large[name] != small[name])
 
-    line = {"inference": small["inference"]}
+    line: dict[str, str] = {}
     line |= {name.replace("_", " "): both(name) for name in ("rows", "new_rows", "columns", "categories")}
     for (call, unit), title in _COSTS.items():
         a, b, form = small[call][unit], large[call][unit], ",.2f" if unit == "seconds" else ",.0f"

@@ -46,7 +46,7 @@ def friedman(rows: int, columns: int, seed: int) -> tuple[np.ndarray, np.ndarray
     truth = 10 * np.sin(np.pi * x[:, 0] * x[:, 1]) + 20 * (x[:, 2] - 0.5) ** 2 + 10 * x[:, 3] + 5 * x[:, 4]
     return x, truth + rng.normal(size=rows), truth
 
-# %% ../../../nbs/engines/13_large_tables.ipynb #b5c8a425
+# %% ../../../nbs/engines/13_large_tables.ipynb #73d08524
 def _peak_mb() -> int:
     return round(int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024e-6)
 
@@ -60,18 +60,22 @@ def _cost(call: Callable[[], Any]) -> tuple[Any, dict[str, float]]:
 
 def _load_kernel() -> None:
     x, y, _ = friedman(9, 5, 0)
-    BNNRegressor(depth=1, width=2, members=1, steps=2, noise="constant", prune=False).fit(x, y).predict(x)
+    BNNRegressor(depth=1, width=2, members=1, steps=20, prune=False).fit(x, y).predict(x)
 
 
 def time_fit(rows: int, columns: int, settings: dict[str, Any], path: str) -> dict[str, Any]:
-    """The cost of one variational fit on two threads. The model is saved to `path`."""
+    """The cost of one fit on two threads. The model is saved to `path`."""
     _load_kernel()
     x, y, _ = friedman(rows, columns, seed=0)
-    model, cost = _cost(
-        lambda: BNNRegressor(n_jobs=2, random_state=0, inference="variational", **settings).fit(x, y)
-    )
+    model, cost = _cost(lambda: BNNRegressor(n_jobs=2, random_state=0, **settings).fit(x, y))
     model.save(path)
-    return {"rows": rows, "columns": columns, "members": model.members, "widths": model.widths_, "fit": cost}
+    return {
+        "rows": rows,
+        "columns": columns,
+        "members": len(model.members_),
+        "widths": model.widths_,
+        "fit": cost,
+    }
 
 
 def time_predict(rows: int, columns: int, path: str) -> dict[str, Any]:
@@ -84,7 +88,7 @@ def time_predict(rows: int, columns: int, path: str) -> dict[str, Any]:
     cost["one_row_ms"] = round(1000 * float(np.median(alone)), 3)
     return {"predict": cost, "rmse": round(rmse(y, mean), 5), "noise": round(rmse(y, truth), 5)}
 
-# %% ../../../nbs/engines/13_large_tables.ipynb #0cf189aa
+# %% ../../../nbs/engines/13_large_tables.ipynb #0d7eab4e
 _HEAR_CTRL_C = "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler)"
 
 
@@ -143,9 +147,9 @@ def _stops(folder: Path) -> Iterator[dict[str, Any]]:
     pyarrow.parquet.write_table(table, folder / "table.parquet")
     phases: list[tuple[str, str, int, bytes, dict[str, str]]] = [
         ("reading CSV", "csv", 2, b"imported", {}),
-        ("compiling the kernel", "parquet", 2, b"training", {"NUMBA_CACHE_DIR": str(folder / "empty")}),
-        ("training", "parquet", 1, b"training", {}),
-        ("training", "parquet", 2, b"training", {}),
+        ("compiling the kernel", "parquet", 2, b"sampling", {"NUMBA_CACHE_DIR": str(folder / "empty")}),
+        ("sampling", "parquet", 1, b"sampling", {}),
+        ("sampling", "parquet", 2, b"sampling", {}),
     ]
     for phase, suffix, jobs, cue, variables in phases:
         wait = _time_command_stop(folder / f"table.{suffix}", jobs, cue, variables)
