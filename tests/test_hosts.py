@@ -19,7 +19,7 @@ from sklearn.feature_selection import RFE, SelectFromModel, SequentialFeatureSel
 
 from add_nbs import BayesResNet, BNNClassifier, BNNRegressor, HorseshoeNet, load, nn
 from add_nbs.errors import UserError
-from add_nbs.estimator import members
+from add_nbs.estimator import variational_fit
 from add_nbs.estimator.inputs import memory, rows
 from add_nbs.tables.columns import DataWarning
 from add_nbs.training import progress
@@ -152,9 +152,9 @@ def test_the_hosts_other_threads_keep_their_default_type_during_a_fit(monkeypatc
         other.join()
         return train(*arguments, **options)
 
-    monkeypatch.setattr(members, "train", looking)
+    monkeypatch.setattr(variational_fit, "train", looking)
     with default_dtype(torch.float64):
-        BNNRegressor(**SHORT).fit(X, Y)
+        BNNRegressor(**SHORT, prune=False).fit(X, Y)
     assert set(seen) == {torch.float64}
 
 

@@ -60,7 +60,7 @@ def orders_for(model, data, size=0.1, limit=1e3):
     state = Chains(*(np.array(a, "f4") for a in (theta, np.zeros((2, d)), [start] * 2, np.full((2, d), 100))))
     gammas, sizes = rng.gamma(5, size=(2, 3, len(start))).astype("f4"), np.full((2, 3), size, "f4")
     gammas[:, 0, ::2] = 0  # these nodes are held
-    tiles = rng.integers(tiling.count, size=(2, 3, 4, tiling.picked), dtype="i4")
+    tiles = rng.integers(tiling.tiles, size=(2, 3, 4, tiling.picked), dtype="i4")
     coins = rng.integers(-(2**31), 2**31, (2, 3, 4, coin_words(len(model.network.filled))), "i4")
     on_batches = BatchOrders(tiles, coins, gammas, np.full(3, 0.005), np.r_[0, 0.5, 1], 20)
     return state, tiling, on_batches, Orders(rng.normal(size=(2, 3, d)).astype("f4"), gammas, sizes, 4, limit)

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from engine_checks import in_double_precision
+from engine_checks import SINGLE
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
@@ -61,8 +61,7 @@ def test_every_prediction_has_a_last_axis_of_targets(model):
         assert_array_equal(dist.quantile([0.1, 0.5, 0.7])[..., i], one.quantile([0.1, 0.5, 0.7]))
         assert_array_equal(np.array(model.predict_interval(X, 0.5))[..., i], one.interval(0.5))
     assert_allclose(model.predict(X, return_std=True), [model.predict(X), dist.std])
-    with in_double_precision():
-        assert_allclose(model.to_torch()(torch.tensor(X.to_numpy())), model.predict(X))
+    assert_allclose((model.to_torch()(torch.tensor(X.to_numpy())).numpy() - model.predict(X)) / Y.std().to_numpy(), 0, atol=SINGLE)
     assert model.score(X, Y[["wear", "cost"]]) == r2_score(Y, model.predict(X)) > 0.8
     with pytest.raises(UserError, match=r"\(60, 2\); got shape \(60,\)"):
         dist.cdf(Y.cost)

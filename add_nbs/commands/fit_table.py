@@ -6,7 +6,7 @@
 __all__ = ['MAX_CLASSES', 'check_output', 'choose_task', 'split_table', 'held_out_rows', 'score', 'fit_table', 'fit_record',
            'facts', 'account']
 
-# %% ../../nbs/internals/commands/02_fit_table.ipynb #da0552db
+# %% ../../nbs/internals/commands/02_fit_table.ipynb #0c91e6eb
 import atexit
 import gc
 import os
@@ -25,7 +25,7 @@ from sklearn.preprocessing import StandardScaler
 from ..data.metrics import rmse
 from ..errors import DataError, UserError
 from ..estimator.encoding import Encoder
-from ..estimator.estimators import BNNClassifier, BNNRegressor
+from ..estimator.estimators import BNNClassifier, BNNRegressor, check_targets
 from ..estimator.targets.several import no_signal
 from add_nbs.tables.columns import (
     DataWarning,
@@ -310,7 +310,7 @@ def _assess(model: Any, X: pd.DataFrame, y: Any, held: np.ndarray) -> dict[str, 
         "alerts": [alert for name, s in scores.items() if (alert := _no_better(s, name))],
     }
 
-# %% ../../nbs/internals/commands/02_fit_table.ipynb #c362f081
+# %% ../../nbs/internals/commands/02_fit_table.ipynb #62de8c56
 @contextmanager
 def _quick_exit_after_ctrl_c() -> Iterator[None]:
     """Most of the wait after Ctrl-C is Python's last search for garbage among the libraries. Spare it that."""
@@ -355,6 +355,10 @@ def fit_table(
     assessed: dict[str, Any] = {"held_out": None, "verdict": verdict}
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # the notes count the gaps
         Encoder.fit(X)  # a table past the limits is refused before any training
+        if task == "regression":  # and so is a bad target, by its row in the file
+            request = estimator(**settings).check_arguments()
+            for column in np.asarray(y, float).reshape(len(y), -1).T:
+                check_targets(request, column, lambda row: f"row {X.index[row]}")
         if held.sum() >= 2 and not all(why_idle(c, kind_of(c)) for _, c in X[~held].items()):
             say(f"Fitting a {task} model to {(~held).sum():,} rows, to score it on the other {held.sum():,}.")
             scoring = estimator(**settings).fit(X[~held], y[~held])

@@ -19,7 +19,7 @@ from ..errors import UserError, require_count
 from .draws import Draws, pooled
 from .inputs.seeds import as_generator
 
-# %% ../../nbs/estimator/06_distribution.ipynb #9a553570
+# %% ../../nbs/estimator/06_distribution.ipynb #2d570b94
 def _interval(mixture: Any, level: float, step: float, closed_above: bool) -> np.ndarray:
     lower = mixture.quantile((1 - level) / 2)
     upper = mixture.quantile(
@@ -95,7 +95,7 @@ class PredictiveDistribution:
         """The quantile `q`, (n,), or for a list of k quantiles, (k, n)."""
         levels = np.asarray(q, dtype=float)
         if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
-            raise UserError(f"q must be a number between 0 and 1, or a list of them; got {q!r}")
+            raise UserError(f"q must be a number strictly between 0 and 1, or a list of them; got {q!r}")
         found = self._each(lambda mixture, _: np.stack([*map(mixture.quantile, levels.ravel())]))
         return found if levels.ndim else found[0]
 

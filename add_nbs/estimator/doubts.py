@@ -88,7 +88,7 @@ def row_counters(columns: Sequence[tuple[str, np.ndarray]], y: np.ndarray) -> li
         if column[0] in (0, 1) and (np.diff(column) == 1).all()
     ][:1]
 
-# %% ../../nbs/estimator/19_doubts.ipynb #f6f63e52
+# %% ../../nbs/estimator/19_doubts.ipynb #79accbb7
 _CODE = re.compile(
     r"-?(9{2,}\.?9*[78]?|9{3,}0+|8{3,}|7{3,}|3276[78]|65535|214748364[78]|1e\+[23]\d)|-[1-9]|-1{3,}"
 )
@@ -121,16 +121,16 @@ def missing_codes(columns: Iterable[tuple[str, np.ndarray]]) -> list[str]:
     return [
         f"What looks like a code for a missing value was used as it stands: {where}"
         f"{f', and so on in {len(found) - 3:,} more columns' * (len(found) > 3)}. "
-        f"If it is one, give --missing={found[0][1]}, or in Python replace it with NaN."
+        f"If it is one, give --missing={found[0][1]}, or in Python make it NaN in an input, and drop its rows in the target."
     ]
 
-# %% ../../nbs/estimator/19_doubts.ipynb #0f444f12
+# %% ../../nbs/estimator/19_doubts.ipynb #268799c7
 def refuse_code(code: str, rows: int) -> None:
     """Stop at a target that is `code` in so many rows."""
     ends = f"{code}, None" if code.startswith("-") else f"None, {code}"
     raise UserError(
         f"The target is {code} in {rows:,} rows, far from its other values, which looks like a code for a missing one. "
-        f"If it is, drop those rows, or give --missing={code}. If it is a real value, say so with bounds=({ends}), "
+        f"If it is, drop those rows (--missing={code}). If it is a real value, say so with bounds=({ends}), "
         f"or --bounds={ends.replace(' ', '').replace('None', '')}."
     )
 

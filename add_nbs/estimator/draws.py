@@ -31,7 +31,7 @@ def pooled(means: Tensor, variances: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     mean = means.mean(0)
     return mean, (means - mean).square().mean(0).sqrt(), variances.mean(0).sqrt()
 
-# %% ../../nbs/estimator/05_draws.ipynb #0aa6a810
+# %% ../../nbs/estimator/05_draws.ipynb #16625b82
 _FROZEN: WeakKeyDictionary[nn.Module, Frozen] = (
     WeakKeyDictionary()
 )  # so that a copy or a pickle leaves it out
@@ -108,7 +108,7 @@ class Draws(nn.Module):
 
         `x` is an array, or yields arrays of consecutive rows.
         """
-        size = max(32, 2**19 // max(len(self) * self.likelihood.n_out, len(self.features.sources)))
+        size = max(32, 2**19 // max(len(self) * self.likelihood.n_out, 4 * len(self.features.sources)))
         answers, done = [], 0
         for block in [x] if isinstance(x, np.ndarray) else x:
             answers.append(_in_pieces(function, block, done, size, threads))

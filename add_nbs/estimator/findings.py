@@ -32,7 +32,7 @@ def left_out_predictions(draws: Draws, x: np.ndarray, logs: np.ndarray) -> np.nd
         lambda rows, at: torch.einsum("rd,dr...->r...", shares[at], draws.fast_mixture(rows)[0]), x
     )
 
-# %% ../../nbs/estimator/12_findings.ipynb #76741059
+# %% ../../nbs/estimator/12_findings.ipynb #aa51aaa4
 STRAYING, MOST_HOLES = (
     0.5,
     64,
@@ -52,7 +52,7 @@ def find_holes(draws: Draws, inputs: np.ndarray) -> torch.Tensor:
     holes, straying = [], STRAYING * len(inputs) / (len(inputs) + 300)
     for j, slope in enumerate(slopes.std(0)[: len(draws.features.mean)].tolist()):
         gaps = np.diff(values := np.unique(inputs[:, j]))
-        widest = np.argsort(-gaps)[:2] if len(values) > 2 else []
+        widest = np.argsort(-gaps)[: 2 * (len(values) > 2)]
         holes += [(j, values[i], values[i + 1], straying * slope) for i in widest if gaps[i] > 0.25]
     holes.sort(key=lambda hole: (hole[1] - hole[2]) * hole[3])
     return torch.tensor(np.array(holes[:MOST_HOLES], float).reshape(-1, 4))

@@ -24,7 +24,7 @@ from ..networks.resnet import BayesResNet
 from ..sampling.likelihoods import LOG_SCALE_OFFSET, Categorical, Count, Gaussian, LogNormal, StudentT
 from ..sampling.network import Network
 
-# %% ../../nbs/estimator/18_old_formats.ipynb #b853246a
+# %% ../../nbs/estimator/18_old_formats.ipynb #93cdd9ab
 def _network(record: dict[str, Any], tensors: dict[str, Tensor], prefix: str) -> nn.Module:
     kinds = {
         "classes": trained.Categorical(max(2, record["outputs"])),
@@ -45,7 +45,7 @@ def _network(record: dict[str, Any], tensors: dict[str, Tensor], prefix: str) ->
             nn.Parameter(new, False) if isinstance(old, nn.Parameter) else new,
         )
     for layer in net.layers()[1:] if isinstance(net, BayesResNet) else ():
-        layer.n_in = len(net.layers()[0].writes)
+        layer.n_in = len(tensors[prefix + "first.writes"])
     return net
 
 

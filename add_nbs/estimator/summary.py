@@ -31,7 +31,7 @@ def _size(found: dict[str, Any], how: dict[str, Any]) -> list[str]:
         *mixing(found["rhat"]),
     ]
 
-# %% ../../nbs/estimator/13_summary.ipynb #ec236c0e
+# %% ../../nbs/estimator/13_summary.ipynb #55d0c28f
 def _target(found: dict[str, Any], how: dict[str, Any]) -> list[str]:
     if "classes" in found:
         return [f"Classes: {_some([*map(str, found['classes'])])}."]
@@ -43,7 +43,7 @@ def _target(found: dict[str, Any], how: dict[str, Any]) -> list[str]:
         if end is not None
     ]
     limits = " and ".join(ends + ([f"in steps of {found['step']:g}"] if found["step"] else []))
-    guess = " If it can go further, give bounds=None." * bool(ends and how["guessed_bounds"])
+    guess = " If it can go further, give bounds=None (--bounds none)." * bool(ends and how["guessed_bounds"])
     lines = [f"Likelihood: {found['likelihood']}. Noise: {found['noise']}{known}{scale}."]
     return lines + [f"The target is taken to be {limits}.{guess}"] * bool(limits)
 

@@ -143,7 +143,7 @@ class _Run:
             yield slice(start, end := min(sweeps, start + most))
             self.tell((end - start) * length * len(self.seeds))
 
-# %% ../../nbs/sampling/09_chains.ipynb #a3b659d9
+# %% ../../nbs/sampling/09_chains.ipynb #0555f34a
 BATCH_SWEEP, SEARCH = 50, 0.4  # the steps in a sweep, and the first cycle's share of the sweeps
 HEATING, HOLD = 0.2, 0.25  # shares of the first cycle
 LATER, LOWEST = 0.5, 0.1  # shares of the rate
@@ -155,7 +155,7 @@ def _on_batches(run: _Run) -> list[np.ndarray]:
         int(np.clip(plan.steps // 100, 1, BATCH_SWEEP)),
         Tiling.of(len(run.data), plan.batch_size),
     )
-    sweeps, picks = plan.steps // length, [Batches(tiling.count, 1, seed) for seed in run.seeds]
+    sweeps, picks = plan.steps // length, [Batches(tiling.tiles, 1, seed) for seed in run.seeds]
     search, thetas, done = sweeps if plan.exact_steps else int(SEARCH * sweeps), [], 0
     for number, cycle in enumerate([search, *_split(sweeps - search, plan.draws)]):
         share, starting = (np.arange(cycle) + 1) / max(cycle, 1), run.afresh and number == 0
@@ -176,7 +176,7 @@ def _on_batches(run: _Run) -> list[np.ndarray]:
         thetas.append(run.chains.theta.copy())
         if not plan.exact_steps:
             run.free_the_noise()
-    run.chains.curvature *= tiling.picked / tiling.count  # less the batches' own noise
+    run.chains.curvature *= tiling.picked / tiling.tiles  # less the batches' own noise
     return thetas[1:]
 
 

@@ -52,7 +52,7 @@ def linked_moments(pieces: Tensor, m: Tensor, s: Tensor) -> tuple[Tensor, Tensor
     corrections = (corrections + (after * after - before * before) * square).sum(-1)
     return value + shift, ((slope * s) ** 2 * (math.pi**2 / 3) + corrections - shift * shift).relu()
 
-# %% ../../nbs/sampling/05_mixture.ipynb #e5137ac8
+# %% ../../nbs/sampling/05_mixture.ipynb #55bb0512
 class LinkedLogistics(NamedTuple):
     """For each row, a mixture of logistics seen through a link. The arrays are (parts, rows)."""
 
@@ -79,7 +79,7 @@ class LinkedLogistics(NamedTuple):
             per_unit = np.log(slopes[np.searchsorted(link.ys[1:-1], y)] / self.scales)
         under, over = log_expit(b), log_expit(-a)
         logs = np.where(y == link.low, under, np.where(y == link.high, over, under + over + per_unit))
-        impossible = (self.firm[0] & (y < link.low)) | (self.firm[1] & (y > link.high))
+        impossible = np.isinf(y) | (self.firm[0] & (y < link.low)) | (self.firm[1] & (y > link.high))
         return np.where(impossible, -np.inf, logsumexp(logs, 0, self.shares))
 
     def quantile(self, q: Any) -> np.ndarray:
@@ -98,7 +98,7 @@ class LinkedLogistics(NamedTuple):
         part = np.stack([*map(np.searchsorted, ends, picks.T)], 1), np.arange(len(ends))
         return self.link(self.locations[part] + self.scales[part] * logit(uniforms))
 
-# %% ../../nbs/sampling/05_mixture.ipynb #0a945458
+# %% ../../nbs/sampling/05_mixture.ipynb #3affe76c
 PARTS, LOGIT_OFFSET = 3, -3.0
 SHIFT, WIDENING, LOGIT = Ladder(0.05**-2, [0.5, 1.0]), Ladder(1.0), Ladder(1 / 2**2)
 
@@ -151,8 +151,15 @@ class LogisticMixture(Likelihood):
 
     def predictive(self, f: Tensor, blur: float) -> Any:
         m, s, logits = self.parts(f)
-        centres, shares = self.centre_of(f), logits.softmax(-1)
+        shares, half = logits.softmax(-1), self.link.step / 2
+        low, high = (
+            self.link.hidden(end) if np.isfinite(end) else end
+            for end in (self.link.low + half, self.link.high - half)
+        )
+        centres = (shares * m.clamp(float(low), float(high))).sum(-1, keepdim=True)
         m = m + (math.sqrt(1 - blur**2) - 1) * (centres - centres.mean(0))
         s = s.hypot(blur * centres.std(0, correction=0) * math.sqrt(3) / math.pi)
-        m, s, shares = (part.movedim(-1, 0).flatten(0, 1).numpy() for part in (m, s, shares / len(f)))
-        return LinkedLogistics(m, s, shares, self.link, self.firm)
+        locations, scales, weights = (
+            part.movedim(-1, 0).flatten(0, 1).numpy() for part in (m, s, shares / len(f))
+        )
+        return LinkedLogistics(locations, scales, weights, self.link, self.firm)

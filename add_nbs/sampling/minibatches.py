@@ -34,15 +34,15 @@ def step_sizes(v: Tensor, P: Tensor, rate: float) -> Tensor:
     """Each weight's G."""
     return FRICTION * rate / ((v + P).sqrt() + 0.2 * P)
 
-# %% ../../nbs/sampling/08_minibatches.ipynb #9d243709
+# %% ../../nbs/sampling/08_minibatches.ipynb #153291b2
 TILE = 32
 
 
 class Tiling(NamedTuple):
-    """A table as `count` tiles of `rows` rows, of which a batch takes `picked`."""
+    """A table as so many `tiles` of `rows` rows, of which a batch takes `picked`."""
 
     rows: int
-    count: int
+    tiles: int
     picked: int
 
     @classmethod
@@ -68,7 +68,7 @@ def coin_words(places: int) -> int:
     """How many 32-bit numbers hold a coin for each of so many padded weights."""
     return -(-places // (32 * LANES)) * LANES
 
-# %% ../../nbs/sampling/08_minibatches.ipynb #e47fefd4
+# %% ../../nbs/sampling/08_minibatches.ipynb #728f35ff
 def batch_sweeps(post: Posterior, tiling: Tiling, chains: Chains, orders: BatchOrders) -> None:
     """Carry out the orders, and change `chains` in place. Their `curvature` is the running mean v."""
     (w, m, values, v), done = map(post.tensor, vars(chains).values()), orders.done
@@ -82,7 +82,7 @@ def batch_sweeps(post: Posterior, tiling: Tiling, chains: Chains, orders: BatchO
         for tiles, coins in zip(*(post.tensor(a[:, sweep]).unbind(1) for a in orders[:2]), strict=True):
             rows = (tiles[..., None] * tiling.rows + within).flatten(1)
             there, rows = rows < len(post.x), rows.clamp_max(len(post.x) - 1)
-            g = post.log_likelihood(w, rows, post.weights[rows] * there)[1] * (tiling.count / tiling.picked)
+            g = post.log_likelihood(w, rows, post.weights[rows] * there)[1] * (tiling.tiles / tiling.picked)
             v = v + max(FORGETTING, 1 / (done := done + 1)) * (g * g - v)
             noise = 1 - 2 * (coins[:, word] >> bit & 1)
             w, m = langevin(w, m, g - P * w, step_sizes(v, P, float(rate)), float(heat), noise)

@@ -88,9 +88,9 @@ def _product(
         j = n - LANES
         _narrow(c + 4 * j, start + 4 * j, start_down, A, b + 4 * j, m, inner, n)
 
-# %% ../../nbs/engines/19_passes.ipynb #30a9950d
+# %% ../../nbs/engines/19_passes.ipynb #38adc159
 @inlined
-def _ramps_of(s: Record, column: int) -> tuple[int, int]:
+def _ramps_of(s: Record, column: int) -> tuple[Any, Any]:
     """The first of a column's ramps, and their number."""
     return np.int64(get_index(s.ramp_starts, column)), np.int64(get_index(s.ramp_counts, column))
 

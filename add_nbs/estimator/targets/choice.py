@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['FEWEST_ROWS', 'KNEE', 'PER_DOUBLING', 'MOST_STRAYS', 'LIKELIHOODS', 'Bounds', 'find_grid', 'find_bounds',
-           'find_stretch', 'stray_targets', 'misfits', 'require_support', 'likelihood_for']
+           'find_stretch', 'stray_targets', 'misfits', 'require_support', 'onto_bounds', 'likelihood_for']
 
-# %% ../../../nbs/estimator/04_targets.ipynb #d40ec692
+# %% ../../../nbs/estimator/04_targets.ipynb #a327d258
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 from ...errors import UserError
 from ..features import tame_range
@@ -47,16 +47,14 @@ def find_grid(y: np.ndarray) -> dict[str, Any]:
             return {"step": float(step), "cells": tuple((whole[common] / 10**digits).tolist())}
     return {}
 
-# %% ../../../nbs/estimator/04_targets.ipynb #fe8355c9
+# %% ../../../nbs/estimator/04_targets.ipynb #58a70f3d
 def _piles_up(counts: np.ndarray) -> bool:
-    """Whether the first of some neighbouring values holds more rows than chance would give it."""
+    """Whether the first of some neighbouring values holds too many rows to be the end of a tail."""
     pile, others = counts[0], counts[1:]
     if pile < max(3, counts.sum() / 100) or not len(others):
         return False
-    return bool(
-        others[: max(1, len(others) - 1)].mean() < 1.1
-        or stats.binom.sf(pile - 1, pile + others[:3].max(), 2 / 3) < 0.01
-    )
+    untied = others[: max(1, len(others) - 1)].mean() < 1.1
+    return bool(untied or pile >= max(FEWEST_ROWS, others[:3].max() / 2))
 
 
 def find_bounds(y: np.ndarray) -> tuple[float, float]:
@@ -121,7 +119,7 @@ def stray_targets(x: np.ndarray, y: np.ndarray, code: float = np.nan) -> np.ndar
     suspects += [coded] * (0 < len(coded) <= MOST_STRAYS)
     return np.isin(np.arange(len(y)), [row for rows in suspects if not _singled_out(x, rows) for row in rows])
 
-# %% ../../../nbs/estimator/04_targets.ipynb #906cda64
+# %% ../../../nbs/estimator/04_targets.ipynb #9eafc2a5
 LIKELIHOODS = ("gaussian", "student-t", "log-normal", "count")
 _MOST_COUNT = 2**24  # single precision holds every whole number up to here
 Bounds = tuple[float, float]
@@ -134,21 +132,31 @@ def misfits(likelihood: str, y: np.ndarray) -> np.ndarray:
     return y <= 0 if likelihood == "log-normal" else np.zeros(len(y), bool)
 
 
-def require_support(likelihood: str, bounds: Bounds | None, y: np.ndarray, used: np.ndarray) -> None:
-    """Refuse a `used` target that the likelihood or the bounds cannot have, and name its row."""
+def require_support(
+    likelihood: str, bounds: Bounds | None, y: np.ndarray, where: Callable[[int], str]
+) -> None:
+    """Refuse a target that the likelihood or the bounds cannot have. `where` names a row."""
     need = f"whole numbers from 0 to {_MOST_COUNT:,}" if likelihood == "count" else "numbers above 0"
     low, high = bounds or (-np.inf, np.inf)
     for bad, rule, cure in [
         (
-            used & misfits(likelihood, y),
+            misfits(likelihood, y),
             f"The {likelihood} likelihood needs {need}",
             "choose another likelihood",
         ),
-        (used & ((y < low) | (y > high)), f"The bounds are {low:g} and {high:g}", "widen the bounds"),
+        ((y < low) | (y > high), f"The bounds are {low:g} and {high:g}", "widen the bounds"),
     ]:
         if bad.any():
-            where = f"y is {y[bad.argmax()]:g} in row {bad.argmax()}, counting from 0"
-            raise UserError(f"{rule}, but {where}. Correct that row, or {cure}.")
+            raise UserError(
+                f"{rule}, but the target is {y[bad.argmax()]:.9g} in {where(int(bad.argmax()))}. Correct that row, or {cure}."
+            )
+
+
+def onto_bounds(y: np.ndarray, bounds: Bounds | None) -> np.ndarray:
+    """The targets, with those that miss a bound only by the rounding of single precision moved onto it."""
+    for bound in bounds or ():
+        y = np.where(np.isclose(y, bound, rtol=1e-7, atol=0), bound, y)
+    return y
 
 # %% ../../../nbs/estimator/04_targets.ipynb #515881a4
 def _mixture(y: np.ndarray, weights: np.ndarray, varies: bool, bounds: Bounds | None) -> Likelihood:

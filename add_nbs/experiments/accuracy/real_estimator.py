@@ -39,7 +39,7 @@ def seconds_without_compiling(work: Callable[[], object]) -> float:
         work()
         return time.process_time() - start - compiler.seconds
 
-# %% ../../../nbs/results/accuracy/08_real_estimator.ipynb #d59f6d61
+# %% ../../../nbs/results/accuracy/08_real_estimator.ipynb #dbc5207c
 EFFORTS = ("fast", "default", "best")
 
 
@@ -58,7 +58,7 @@ def train_ours(job: Job) -> list[Outcome]:
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # of gaps and rare categories
         _warm_up(bool(trial.classes))
         seconds = seconds_without_compiling(lambda: model.fit(trial.X, trial.y))
-        row = {"error": trial.error(model), "fit_seconds": seconds}
+        row: dict[str, Any] = {"error": trial.error(model), "fit_seconds": seconds}
         if not trial.classes:
             lower, upper = model.predict_interval(trial.X_test, 0.9)
             inside = (lower <= trial.y_test) & (trial.y_test <= upper)

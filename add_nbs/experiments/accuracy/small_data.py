@@ -45,7 +45,7 @@ def _rival(method: str, x: np.ndarray, y: np.ndarray, x_test: np.ndarray, seed: 
         mean, sd = found.mean, np.sqrt(found.variance)
     return Mixture(y.mean() + y.std() * mean[None], y.std() * sd[None])
 
-# %% ../../../nbs/results/accuracy/04_small_data.ipynb #768b998a
+# %% ../../../nbs/results/accuracy/04_small_data.ipynb #be3c76e0
 def fit_small(job: Job) -> list[Outcome]:
     """Fit and score the method that the label names."""
     outcomes = []
@@ -67,7 +67,7 @@ def fit_small(job: Job) -> list[Outcome]:
         lower, upper = map(dist.quantile, (0.05, 0.95)) if isinstance(dist, Mixture) else dist.interval(0.9)
         row |= {
             "ll": dist.log_prob(y_test).mean(),
-            "coverage90": np.mean((lower <= y_test) & (y_test <= upper)),
+            "coverage90": float(np.mean((lower <= y_test) & (y_test <= upper))),
         }
         outcomes.append(Outcome(row, {}))
     return outcomes

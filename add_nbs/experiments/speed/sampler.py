@@ -37,7 +37,7 @@ from ...sampling.kernel import Fused
 from ...sampling.minibatches import BatchOrders, Tiling, coin_words
 from ...sampling.steps import Chains, Orders
 
-# %% ../../../nbs/engines/15_sampler_speed.ipynb #92b278c2
+# %% ../../../nbs/engines/15_sampler_speed.ipynb #fbb2691a
 def prepared(engine: str, step: str, rows: int, columns: int, sweeps: int) -> tuple[Callable, Chains, Any]:
     """How "fused" or "jax" carries out sweeps of "exact" or "minibatch" steps, a chain, and orders for it."""
     (x, y, _), ones, rng = friedman(rows, columns, 0), np.ones(rows), np.random.default_rng(0)
@@ -55,7 +55,7 @@ def prepared(engine: str, step: str, rows: int, columns: int, sweeps: int) -> tu
         noise, sizes = rng.normal(0, 0.01, (1, sweeps, d)).astype("f4"), np.full((1, sweeps), 0.01, "f4")
         run = Fused(model, data).exact_sweeps if engine == "fused" else jax_exact_sweeps(model, data, SWEEP)
         return run, chains, Orders(noise, gammas, sizes, SWEEP, 1e15)
-    tiles = rng.integers(tiling.count, size=(1, sweeps, SWEEP, tiling.picked), dtype="i4")
+    tiles = rng.integers(tiling.tiles, size=(1, sweeps, SWEEP, tiling.picked), dtype="i4")
     coins = rng.integers(-(2**31), 2**31, (1, sweeps, SWEEP, coin_words(len(model.network.filled))), "i4")
     orders = BatchOrders(tiles, coins, gammas, np.full(sweeps, 1e-3), np.ones(sweeps), 100)
     if engine == "fused":

@@ -100,7 +100,7 @@ def jax_exact_sweeps(model: Model, data: TrainingSet, length: int) -> Callable[[
 
     return carry_out
 
-# %% ../../../nbs/internals/bench/07_sampler_peer.ipynb #93b8d166
+# %% ../../../nbs/internals/bench/07_sampler_peer.ipynb #9ec111e7
 def jax_batch_sweeps(
     model: Model, data: TrainingSet, tiling: Tiling
 ) -> Callable[[Chains, BatchOrders], None]:
@@ -109,7 +109,7 @@ def jax_batch_sweeps(
     import jax.numpy as jnp
 
     tiled = [
-        jnp.asarray(np.moveaxis(a.reshape(-1, tiling.count, tiling.rows), 1, 0))
+        jnp.asarray(np.moveaxis(a.reshape(-1, tiling.tiles, tiling.rows), 1, 0))
         for a in _columns(model, data)
     ]
     place = np.flatnonzero(model.network.filled)
@@ -120,7 +120,7 @@ def jax_batch_sweeps(
 
         def step(now: tuple, own: tuple) -> tuple[tuple, None]:
             (w, m, v), (x, y, weights) = now, (jnp.hstack(a[own[0]]) for a in tiled)
-            g = jax.grad(_log_likelihood, 1)(model, w, x, y, weights[0]) * (tiling.count / tiling.picked)
+            g = jax.grad(_log_likelihood, 1)(model, w, x, y, weights[0]) * (tiling.tiles / tiling.picked)
             v += FORGETTING * (g * g - v)
             G = FRICTION * rate / (jnp.sqrt(v + P) + 0.2 * P)
             signs = 1 - 2 * (own[1].reshape(-1, 1, 16) >> jnp.arange(32)[:, None] & 1).ravel()[place]
