@@ -92,7 +92,11 @@ def test_an_estimator_sends_its_members_from_their_threads_and_gives_its_core_ba
     with turn:
         context = copy_context()
         context.run(launcher.ELSEWHERE.set, turn.train)
-        context.run(BNNRegressor(depth=2, width=4, members=2, steps=50, n_jobs=2).fit, data.x, data.y)
+        context.run(
+            BNNRegressor(depth=2, width=4, members=2, steps=50, n_jobs=2, inference="variational").fit,
+            data.x,
+            data.y,
+        )
         assert core.locked()
     assert not core.locked() and len(threads) >= 2 and turn.seconds > 200
 

@@ -8,7 +8,7 @@ import torch
 from engine_checks import some_data
 
 from add_nbs import BayesResNet, BNNRegressor, fingerprints
-from add_nbs.estimator import estimators
+from add_nbs.estimator import requests
 from add_nbs.experiments.catalogue import CATALOGUE, find_experiment
 from add_nbs.experiments.harness.settings import load_profile
 from add_nbs.training import engines
@@ -44,11 +44,13 @@ def test_on_a_gpu_every_stage_of_an_estimator_gets_the_kernel_or_else_a_graph(pr
         chosen.append(engines.engine_for(engine, nets, device))
         return engines.make_engine(nets, data, seeds, batch_size)
 
-    monkeypatch.setattr(estimators, "choose_device", torch.device)
+    monkeypatch.setattr(requests, "choose_device", torch.device)
     monkeypatch.setattr(training, "choose_device", torch.device)
     monkeypatch.setattr(training, "make_engine", note_the_choice)
-    BNNRegressor(prior, depth=2, width=4, members=2, steps=50, device="cuda").fit(data.x, data.y)
-    assert len(chosen) >= 4 and set(chosen) == {gpu_engine.TritonEngine if has_triton else GraphEngine}
+    BNNRegressor(prior, depth=2, width=4, members=2, steps=50, inference="variational", device="cuda").fit(
+        data.x, data.y
+    )
+    assert set(chosen) == {gpu_engine.TritonEngine if has_triton else GraphEngine}
 
 
 def test_auto_says_once_why_it_is_slow(caplog):

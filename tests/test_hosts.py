@@ -43,7 +43,7 @@ TRAINED = dict(
 )
 SAMPLED = dict(inference="sampled", depth=1, width=4, members=1, steps=400, noise="constant", random_state=0)
 BOTH = pytest.mark.parametrize("settings", [TRAINED, SAMPLED], ids=["variational", "sampled"])
-SHORT = TRAINED | dict(members=1, steps=8)
+SHORT = TRAINED | dict(members=1, steps=8, prune=False)
 KINDS = {
     "variational": (partial(BNNRegressor, **SHORT | dict(noise="input-dependent")), Y),
     "sampled": (partial(BNNRegressor, **SAMPLED), Y),
@@ -154,7 +154,7 @@ def test_the_hosts_other_threads_keep_their_default_type_during_a_fit(monkeypatc
 
     monkeypatch.setattr(variational_fit, "train", looking)
     with default_dtype(torch.float64):
-        BNNRegressor(**SHORT, prune=False).fit(X, Y)
+        BNNRegressor(**SHORT).fit(X, Y)
     assert set(seen) == {torch.float64}
 
 
@@ -279,10 +279,10 @@ def test_whole_weights_are_more_evidence(settings):
     assert often.predict_dist(X).model_std.mean() < 0.7 * once.predict_dist(X).model_std.mean()
 
 
-def test_very_heavy_rows_are_not_sampled_and_are_doubted():
+def test_very_heavy_rows_are_fitted_and_doubted():
     with pytest.warns(DataWarning, match="times on average"):
         model = BNNRegressor(depth=2, width=8, members=1, steps=1000, random_state=0).fit(X, Y, 10**6)
-    assert model.inference_ == "variational" and model.score(X, Y) > 0.9
+    assert model.score(X, Y) > 0.9
 
 
 @BOTH

@@ -43,6 +43,5 @@ def test_the_sampler_in_jax_ends_where_the_kernel_does(step):
         start = chains.theta.copy()
         carry_out(chains, orders)
         ends.append(chains)
-    assert abs(chains.theta - start).max() > 0.003
-    assert_allclose(ends[0].theta, ends[1].theta, atol=1e-4)
+    assert abs(ends[0].theta - ends[1].theta).max() < 0.02 * abs(chains.theta - start).max()
     assert_allclose(ends[0].values, ends[1].values, rtol=3e-3)

@@ -83,7 +83,7 @@ def test_names_stay_text_and_nothing_is_fetched(write, kind):
 )
 def test_the_elbo_is_drawn_only_after_a_search(write, options):
     X, y = numbers(columns=1)
-    page = write(BNNRegressor(**TINY | options, noise="constant").fit(X, y), X, y)
+    page = write(BNNRegressor(**TINY | options, inference="variational").fit(X, y), X, y)
     searched = "horseshoe" not in options.get("prior", "horseshoe")
     assert ("ELBO by depth" in page.values("alt")) == searched
     assert ("no search for the depth" in page.text) != searched

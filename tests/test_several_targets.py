@@ -61,7 +61,11 @@ def test_every_prediction_has_a_last_axis_of_targets(model):
         assert_array_equal(dist.quantile([0.1, 0.5, 0.7])[..., i], one.quantile([0.1, 0.5, 0.7]))
         assert_array_equal(np.array(model.predict_interval(X, 0.5))[..., i], one.interval(0.5))
     assert_allclose(model.predict(X, return_std=True), [model.predict(X), dist.std])
-    assert_allclose((model.to_torch()(torch.tensor(X.to_numpy())).numpy() - model.predict(X)) / Y.std().to_numpy(), 0, atol=SINGLE)
+    assert_allclose(
+        (model.to_torch()(torch.tensor(X.to_numpy())).numpy() - model.predict(X)) / Y.std().to_numpy(),
+        0,
+        atol=SINGLE,
+    )
     assert model.score(X, Y[["wear", "cost"]]) == r2_score(Y, model.predict(X)) > 0.8
     with pytest.raises(UserError, match=r"\(60, 2\); got shape \(60,\)"):
         dist.cdf(Y.cost)
@@ -103,22 +107,24 @@ def test_a_warm_start_follows_the_names_and_a_refit_forgets(monkeypatch):
         sampled_fit, "carried_over", lambda old, *rest: carried.append(old) or carry(old, *rest)
     )
     assert model.fit(X, Y[["wear", "cost"]]).target_names_ == ["wear", "cost"]
-    assert list(dict.fromkeys(carried)) == [wear, cost]
+    assert [old.likelihood for old in carried] == [wear.likelihood, cost.likelihood]
     carried.clear()
     assert model.fit(X, Y.cost).predict(X).shape == (60,) and model.inference_ == "sampled"
-    assert not hasattr(model, "estimators_") and not hasattr(model, "target_names_") and not carried
+    assert not hasattr(model, "estimators_") and not hasattr(model, "target_names_") and carried == [None]
 
 
 def test_a_warning_comes_once_and_names_its_target_if_it_has_one():
     gaps, wild = X.assign(c=X.c.mask(X.index == 4)), Y.assign(wear=Y.wear.mask(Y.index == 9, 50))
     with warnings.catch_warnings(record=True, action="always") as caught:
-        model = BNNRegressor(**TINY | {"steps": 20}).fit(gaps, wild, np.full(60, 3))
+        model = BNNRegressor(**TINY | {"steps": 20, "inference": "variational"}).fit(
+            gaps, wild, np.full(60, 3)
+        )
         model.predict_interval(gaps)
     said = [str(warning.message) for warning in caught]
     assert [sum(words in text for text in said) for words in ("missing cell", "times on average")] == [2, 1]
     [far] = [warning.message for warning in caught if "Far from" in str(warning.message)]
     assert isinstance(far, DataWarning) and re.match("Target 'wear': .* row 9", str(far))
-    assert str(far) in model.doubts_ and model.summary().count("With so few rows") == 1
+    assert str(far) in model.doubts_ and model.summary().count("often too narrow") == 1
 
 
 @pytest.mark.parametrize(
@@ -139,7 +145,7 @@ def test_a_bad_target_is_named_before_any_training(y, message, monkeypatch):
 
 
 def test_a_fit_that_fails_names_its_target_and_leaves_no_model(monkeypatch):
-    model, fit = BNNRegressor(**TINY | {"steps": 20}).fit(X, Y), BNNRegressor._fit
+    model, fit = BNNRegressor(**TINY | {"steps": 20, "inference": "variational"}).fit(X, Y), BNNRegressor._fit
 
     def fail_on_wear(self, *arguments):
         if fit(self, *arguments).target_name_ == "wear":

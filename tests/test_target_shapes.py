@@ -114,7 +114,11 @@ def test_a_lone_far_target_that_a_tail_could_give_is_kept_and_named():
         assert fitted(np.where(np.arange(len(X)) == 3, 700, X[:, 0] + NOISE), steps=300).n_rows_ == 600
 
 
-@pytest.mark.parametrize("y", [np.exp(X[:, 0] / 2 + NOISE / 2) * (U < 0.5), 1.0 * (X[:, 0] + NOISE > 0)], ids=["often zero", "yes or no"])
+@pytest.mark.parametrize(
+    "y",
+    [np.exp(X[:, 0] / 2 + NOISE / 2) * (U < 0.5), 1.0 * (X[:, 0] + NOISE > 0)],
+    ids=["often zero", "yes or no"],
+)
 def test_the_mean_is_that_of_the_distribution_at_a_bound(y):
     dist = fitted(y, 300, steps=3000).predict_dist(X[-40:])
     assert (abs(dist.sample(20_000).mean(0) - dist.mean) < 0.05 * dist.std + 0.002).all()
@@ -128,5 +132,19 @@ def test_a_scale_of_ratings_is_found_and_float32_may_sit_on_a_bound():
 def test_the_command_names_the_files_own_row_of_a_target_out_of_bounds(tmp_path, capsys):
     table = pd.DataFrame({"a": X[:300, 0], "price": np.where(np.arange(300) == 200, -3, U[:300])})
     table.to_csv(tmp_path / "t.csv", index=False)
-    assert main(["fit", str(tmp_path / "t.csv"), "--target", "price", "--bounds", "0,", "--out", str(tmp_path / "m")]) == 1
+    assert (
+        main(
+            [
+                "fit",
+                str(tmp_path / "t.csv"),
+                "--target",
+                "price",
+                "--bounds",
+                "0,",
+                "--out",
+                str(tmp_path / "m"),
+            ]
+        )
+        == 1
+    )
     assert "is -3 in row 202." in capsys.readouterr().err  # the header is row 1

@@ -47,14 +47,14 @@ def find_grid(y: np.ndarray) -> dict[str, Any]:
             return {"step": float(step), "cells": tuple((whole[common] / 10**digits).tolist())}
     return {}
 
-# %% ../../../nbs/estimator/04_targets.ipynb #58a70f3d
+# %% ../../../nbs/estimator/04_targets.ipynb #0d8bbec2
 def _piles_up(counts: np.ndarray) -> bool:
     """Whether the first of some neighbouring values holds too many rows to be the end of a tail."""
     pile, others = counts[0], counts[1:]
     if pile < max(3, counts.sum() / 100) or not len(others):
         return False
     untied = others[: max(1, len(others) - 1)].mean() < 1.1
-    return bool(untied or pile >= max(FEWEST_ROWS, others[:3].max() / 2))
+    return bool(untied or pile >= max(FEWEST_ROWS, others[:3].max() / 5))
 
 
 def find_bounds(y: np.ndarray) -> tuple[float, float]:
@@ -158,12 +158,12 @@ def onto_bounds(y: np.ndarray, bounds: Bounds | None) -> np.ndarray:
         y = np.where(np.isclose(y, bound, rtol=1e-7, atol=0), bound, y)
     return y
 
-# %% ../../../nbs/estimator/04_targets.ipynb #515881a4
+# %% ../../../nbs/estimator/04_targets.ipynb #f9cd468a
 def _mixture(y: np.ndarray, weights: np.ndarray, varies: bool, bounds: Bounds | None) -> Likelihood:
     low, high = bounds or find_bounds(y)
     link = Link(low=low, high=high, **find_stretch(y, weights), **find_grid(y))
     centre, beside = broken_line(np.array([0, 1e-2]), link.zs, link.ys).tolist()
-    firm = bool(bounds or y.min() == low), bool(bounds or y.max() == high)
+    firm = bool(bounds or y.min() == low == 0), bool(bounds)
     return LogisticMixture(centre, 100 * (beside - centre), varies, link=link, firm=firm)
 
 
