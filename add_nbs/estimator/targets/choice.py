@@ -47,14 +47,14 @@ def find_grid(y: np.ndarray) -> dict[str, Any]:
             return {"step": float(step), "cells": tuple((whole[common] / 10**digits).tolist())}
     return {}
 
-# %% ../../../nbs/estimator/04_targets.ipynb #0d8bbec2
+# %% ../../../nbs/estimator/04_targets.ipynb #f32456d3
 def _piles_up(counts: np.ndarray) -> bool:
     """Whether the first of some neighbouring values holds too many rows to be the end of a tail."""
     pile, others = counts[0], counts[1:]
     if pile < max(3, counts.sum() / 100) or not len(others):
         return False
     untied = others[: max(1, len(others) - 1)].mean() < 1.1
-    return bool(untied or pile >= max(FEWEST_ROWS, others[:3].max() / 5))
+    return bool(untied or pile >= max(FEWEST_ROWS, others[0] / 4))
 
 
 def find_bounds(y: np.ndarray) -> tuple[float, float]:
