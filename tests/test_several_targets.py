@@ -36,7 +36,9 @@ TABLE = X.join(Y).assign(
 )
 
 
-@pytest.fixture(scope="module", params=[TINY | dict(inference="variational"), SAMPLED], ids=["variational", "sampled"])
+@pytest.fixture(
+    scope="module", params=[TINY | dict(inference="variational"), SAMPLED], ids=["variational", "sampled"]
+)
 def model(request):
     return BNNRegressor(**request.param).fit(X, Y)
 
@@ -193,7 +195,9 @@ def test_the_commands_take_several_targets_and_say_first_which_is_useless(fit, r
     frame.loc[5, "cost"] = np.nan
     out, err = fit(frame, ["COST", luck], "--report", "page.html", "--quiet")
     assert not err and out == run("summary", "model").out
-    assert out.startswith(f"The model predicts {luck!r} no better") and out.count("no better than always") == 1
+    assert (
+        out.startswith(f"The model predicts {luck!r} no better") and out.count("no better than always") == 1
+    )
     assert "Dropped 1 row with a gap in 'cost' (first: row 7)" in out and out.count("for a linear model") == 2
     facts = json.loads(run("summary", "model", "--json").out)
     assert facts["alerts"] == out.split("\n")[:1] and list(facts["relevance"]) == ["a", "b", "c"]

@@ -69,7 +69,7 @@ def _fits(profile: Profile) -> list[Fit]:
         for column in range(min(profile.count("gaps.splits"), PUBLISHED.get(dataset, (1,))[0]))
     ]
 
-# %% ../../../nbs/results/accuracy/09_gaps.ipynb #d15ae513
+# %% ../../../nbs/results/accuracy/09_gaps.ipynb #0756eb2e
 def means(results: Results) -> pd.DataFrame:
     """Each table's means over its splits, and the best published figure."""
     found = results.rows.groupby("dataset", sort=False)[["ll", "gaussian_ll", "coverage90"]].mean()
@@ -119,6 +119,7 @@ def _draw(results: Results) -> Figure:
     )
     left.axvline(0, color=BLACK, lw=0.9)
     left.set_xscale("symlog", linthresh=0.5)
+    left.margins(x=0.08)
     left.xaxis.set_major_formatter("{x:g}")
     left.set(title="test log-likelihood", xlabel="nats above the best published (stretched axis)")
     left.set_yticks(places, found.index)
