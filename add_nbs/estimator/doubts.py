@@ -134,7 +134,7 @@ def refuse_code(code: str, rows: int) -> None:
         f"or --bounds={ends.replace(' ', '').replace('None', '')}."
     )
 
-# %% ../../nbs/estimator/19_doubts.ipynb #0eefe18d
+# %% ../../nbs/estimator/19_doubts.ipynb #458a501a
 def _wildest(column: np.ndarray) -> int | None:
     low, high = tame_range(column)
     return (
@@ -161,8 +161,9 @@ def far_targets(y: np.ndarray, numbers: np.ndarray) -> list[str]:
     low, high = tame_range(y)
     tame, row = y[(low <= y) & (y <= high)], abs(y - np.median(y)).argmax()
     remark = (
-        f"Far from every other value, the target is {y[row]:.6g} in row {numbers[row]}, counting rows from 0. It was kept as "
-        f"real, which moves the targets' mean from {tame.mean():.4g} to {y.mean():.4g}. If it is a mistake, correct it."
+        f"Far from every other value, the target is {y[row]:.6g} in row {numbers[row]}, counting rows from 0. "
+        f"It was kept as real, which moves the targets' mean from {tame.mean():.4g} to {y.mean():.4g}. "
+        "If it is a mistake, correct it."
     )
     return [remark] * bool(len(y) - len(tame) < 5 and abs(y.mean() - tame.mean()) > tame.std() / 10)
 

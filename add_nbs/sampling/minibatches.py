@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['FRICTION', 'FORGETTING', 'TILE', 'langevin', 'step_sizes', 'Tiling', 'BatchOrders', 'coin_words', 'batch_sweeps']
 
-# %% ../../nbs/sampling/08_minibatches.ipynb #f491cd4c
+# %% ../../nbs/sampling/08_minibatches.ipynb #01eeea93
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .steps import Chains, Posterior

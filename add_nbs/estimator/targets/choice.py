@@ -119,7 +119,7 @@ def stray_targets(x: np.ndarray, y: np.ndarray, code: float = np.nan) -> np.ndar
     suspects += [coded] * (0 < len(coded) <= MOST_STRAYS)
     return np.isin(np.arange(len(y)), [row for rows in suspects if not _singled_out(x, rows) for row in rows])
 
-# %% ../../../nbs/estimator/04_targets.ipynb #9eafc2a5
+# %% ../../../nbs/estimator/04_targets.ipynb #30488054
 LIKELIHOODS = ("gaussian", "student-t", "log-normal", "count")
 _MOST_COUNT = 2**24  # single precision holds every whole number up to here
 Bounds = tuple[float, float]
@@ -146,9 +146,9 @@ def require_support(
         ),
         ((y < low) | (y > high), f"The bounds are {low:g} and {high:g}", "widen the bounds"),
     ]:
-        if bad.any():
+        if bad[row := int(bad.argmax())]:
             raise UserError(
-                f"{rule}, but the target is {y[bad.argmax()]:.9g} in {where(int(bad.argmax()))}. Correct that row, or {cure}."
+                f"{rule}, but the target is {y[row]:.9g} in {where(row)}. Correct that row, or {cure}."
             )
 
 
