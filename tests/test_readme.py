@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from add_nbs.experiments.accuracy import real_tables
+from add_nbs.experiments.accuracy import gaps, real_tables
 from add_nbs.experiments.accuracy.leaderboard import means
 from add_nbs.experiments.catalogue import find_experiment
 from add_nbs.experiments.reproduce import stored
@@ -82,6 +82,12 @@ def small_data():
     yield from (f"{covered[m].min():.0%} {covered[m].max():.0%}" for m in ("sampled", "variational"))
 
 
+def holes():
+    found = gaps.means(stored("gaps"))
+    yield from [f"{found.eval('ll > published').sum()} {len(found)}", "90%"]
+    yield f"{found.coverage90.min():.0%} {found.coverage90.max():.0%}"
+
+
 def speeds():
     table = step_table(stored_records(TOP)).query("network == 'ARD-ADD'")
     leads, small = table.iloc[:, -1].str.strip("*").astype(float), table.eval("width == 50 and batch == 32")
@@ -101,6 +107,7 @@ FINDINGS = {
     "figures/hs-pruning.md": widths,
     "figures/add-depth.md": depths,
     "figures/small-data.md": small_data,
+    "figures/gaps.md": holes,
     "figures/real-tables.md": real,
     "figures/leaderboard.md": leaderboard,
     "docs/speed.md": speeds,
