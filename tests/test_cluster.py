@@ -58,7 +58,7 @@ def cluster(client):
 def test_a_cluster_gives_the_numbers_of_one_job(client, tmp_path, capsys, monkeypatch):
     command = ["reproduce", "add-table1", "--settings", tiny_settings(tmp_path, **SMALL), "--out"]
     assert main([*command, str(tmp_path / "here"), "--jobs", "1", "--device", "cpu"]) == 0
-    for name in ("results", "reproduce"):
+    for name in ("harness.results", "reproduce"):
         monkeypatch.setattr(f"add_nbs.experiments.{name}.hardware", lambda device: "the client's")
     remote = [*command, str(tmp_path / "there"), "--scheduler", client.scheduler.address]
     before = cached(tmp_path)

@@ -154,7 +154,7 @@ def test_the_full_protocol_substitutes_nothing(folder, tmp_path, monkeypatch, ca
         real_tables.fits(replace(load_profile("paper"), tables=folder))
 
 
-def made_up(ratios, seconds, coverage):
+def made_up(ratios, seconds, coverage, best=0.97):
     """Results of two splits, whose ratios have these geometric means. The first two tables are regressions."""
     rows = []
     for table, ratio in enumerate(ratios):
@@ -163,8 +163,8 @@ def made_up(ratios, seconds, coverage):
                 "catboost": (1, 2),
                 "hgb": (1.2, 0.1),
                 "default": (ratio * luck, seconds),
-                "fast": (1.35 * ratio, seconds / 4),
-            }
+                "fast": (1.45 * ratio, seconds / 1.5),
+            } | ({} if split else {"best": (best * ratio * luck, 4 * seconds)})
             shared = dict(table=table, split=split, task="regression" if table < 2 else "classification")
             for method, (error, time) in runs.items():
                 row = dict(method=method, error=error * 10**table * (1 + split), fit_seconds=time)
@@ -173,12 +173,12 @@ def made_up(ratios, seconds, coverage):
 
 
 def test_each_verdict_follows_its_rule():
-    good = real_tables.claims(made_up([0.64, 1.0 - 1e-6, 0.8, 1.09], seconds=8, coverage=0.95))
+    good = real_tables.claims(made_up([0.55, 1.0 - 1e-6, 0.77, 1.09], seconds=3, coverage=0.95))
     assert (
-        [v.outcome for v in good] == ["holds"] * 8
-        and good[0].ours.startswith("0.800")
+        [v.outcome for v in good] == ["holds"] * 9
+        and good[0].ours.startswith("0.742")
         and good[2].ours == "on 3 of 4"
     )
-    bad = real_tables.claims(made_up([0.7, 1.01, 0.9, 1.11], seconds=8.1, coverage=0.84))
-    assert [v.outcome for v in bad] == ["does not hold"] * 8
+    bad = real_tables.claims(made_up([0.56, 1.01, 0.78, 1.11], seconds=3.1, coverage=0.84, best=0.99))
+    assert [v.outcome for v in bad] == ["does not hold"] * 9
     assert real_tables.claims(made_up([0.5], 1, 0.9))[1].outcome == "not attempted"
