@@ -16,7 +16,7 @@ from ...sampling.likelihoods import LOG_SCALE, LOG_SCALE_OFFSET
 from ...sampling.model import Model
 from ...training.schedules import TrainingSet
 
-# %% ../../../nbs/sampling/10_checks.ipynb #dc686a05
+# %% ../../../nbs/sampling/10_checks.ipynb #171a1d26
 def numpyro_model(model: Model, data: TrainingSet) -> Any:
     """`model` as a NumPyro program. It records the weights as "theta"."""
     import jax
@@ -46,7 +46,7 @@ def numpyro_model(model: Model, data: TrainingSet) -> Any:
         raw = numpyro.sample("log scale", Normal(0, LOG_SCALE.top**-0.5))
         matrices[-1] = jax.numpy.pad(matrices[-1], [(0, 0), (0, 1)]).at[-1, 1].set(raw)
         numpyro.deterministic("theta", jax.numpy.concatenate([m.ravel() for m in matrices]))
-        scale = jax.numpy.exp((raw + LOG_SCALE_OFFSET).clip(*model.likelihood.limits))
+        scale = jax.numpy.exp(jax.numpy.clip(raw + LOG_SCALE_OFFSET, *model.likelihood.limits))
         numpyro.factor("y", Normal(h[:, 0], scale).log_prob(data.y) @ data.weights)
 
     return program
