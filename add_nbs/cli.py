@@ -73,7 +73,7 @@ def _show(model: Any, as_json: bool) -> None:
 
     print(json.dumps(facts(model), indent=1) if as_json else account(model))
 
-# %% ../nbs/internals/commands/01_cli.ipynb #3f288f04
+# %% ../nbs/internals/commands/01_cli.ipynb #8669bef5
 def _bounds(text: str) -> Any:
     if text.lower() in ("auto", "none"):
         return "auto" if text.lower() == "auto" else (None, None)
@@ -97,7 +97,9 @@ def _fit(args: argparse.Namespace) -> None:
     }
     reading = _reading(args) | {"drop": args.drop, "text": args.text}
     settings["verbose"], say = not args.quiet, _ignore if args.quiet else _say
-    model = fit_table(args.data, args.target, args.out, args.report, args.task, reading, settings, say)
+    model = fit_table(
+        args.data, args.target, args.out, args.report, args.task, reading, settings, say, args.compact
+    )
     _show(model, args.json)
 
 
@@ -120,6 +122,7 @@ def _add_fit(commands: Any) -> None:
     )
     add("--out", required=True, type=Path, metavar="MODEL", help="the model file to write")
     add("--report", type=Path, metavar="FILE.html", help="also write a report with pictures")
+    add("--compact", type=Path, metavar="FILE.onnx", help="also write the compact network, as ONNX")
     tasks = ["regression", "classification"]
     add("--task", choices=tasks, help="what to predict (default: chosen from the target)")
     columns = partial(add, action="append", default=[], metavar="COLUMN")

@@ -23,11 +23,12 @@ MAY_IMPORT = {
     "training": {"priors", "networks"},
     "baselines": METHOD | {"data"},
     "sampling": METHOD,
+    "compact": METHOD | {"sampling"},
     "converted": METHOD,
     "nn": {"converted"},
-    "estimator": METHOD | {"sampling", "tables"},
+    "estimator": METHOD | {"compact", "sampling", "tables"},
     "commands": {"data", "estimator", "tables", "training"},
-    "experiments": METHOD | {"data", "baselines", "sampling", "estimator", "tables", "nn"},
+    "experiments": METHOD | {"data", "baselines", "sampling", "compact", "estimator", "tables", "nn"},
     "cli": {"commands", "estimator", "experiments"},
 }
 

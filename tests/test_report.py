@@ -9,11 +9,11 @@ import pandas as pd
 import pytest
 from sklearn.exceptions import NotFittedError
 
-from add_nbs.commands import report
-from add_nbs.commands.report_pictures import draw_effect
 from add_nbs.errors import UserError
 from add_nbs.estimator.effects import Sweep
 from add_nbs.estimator.estimators import BNNClassifier, BNNRegressor, load
+from add_nbs.estimator.report import page as report
+from add_nbs.estimator.report.pictures import draw_effect
 from add_nbs.sampling.model import PRIORS
 
 pytestmark = pytest.mark.filterwarnings(

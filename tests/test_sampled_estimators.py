@@ -12,9 +12,9 @@ from engine_checks import SINGLE
 from numpy.testing import assert_allclose, assert_array_equal
 
 from add_nbs import BNNClassifier, BNNRegressor, load
-from add_nbs.commands.report import write_report
 from add_nbs.errors import UserError
 from add_nbs.estimator import sampled_fit
+from add_nbs.estimator.report.page import write_report
 from add_nbs.experiments.accuracy.small_problems import small_problem
 from add_nbs.sampling.model import PRIORS
 from add_nbs.tables.columns import DataWarning

@@ -6,7 +6,7 @@
 __all__ = ['MAX_CLASSES', 'check_output', 'choose_task', 'split_table', 'held_out_rows', 'score', 'fit_table', 'fit_record',
            'facts', 'account']
 
-# %% ../../nbs/internals/commands/02_fit_table.ipynb #0c91e6eb
+# %% ../../nbs/internals/commands/02_fit_table.ipynb #200d71e8
 import atexit
 import gc
 import os
@@ -26,6 +26,7 @@ from ..data.metrics import rmse
 from ..errors import DataError, UserError
 from ..estimator.encoding import Encoder
 from ..estimator.estimators import BNNClassifier, BNNRegressor, check_targets
+from ..estimator.serving.onnx_files import require_onnx
 from ..estimator.targets.several import no_signal
 from add_nbs.tables.columns import (
     DataWarning,
@@ -310,7 +311,7 @@ def _assess(model: Any, X: pd.DataFrame, y: Any, held: np.ndarray) -> dict[str, 
         "alerts": [alert for name, s in scores.items() if (alert := _no_better(s, name))],
     }
 
-# %% ../../nbs/internals/commands/02_fit_table.ipynb #62de8c56
+# %% ../../nbs/internals/commands/02_fit_table.ipynb #c61b4cc4
 @contextmanager
 def _quick_exit_after_ctrl_c() -> Iterator[None]:
     """Most of the wait after Ctrl-C is Python's last search for garbage among the libraries. Spare it that."""
@@ -331,6 +332,7 @@ def fit_table(
     reading: Mapping[str, Any] | None = None,
     settings: Mapping[str, Any] | None = None,
     say: Callable[[str], object] = lambda remark: None,
+    compact: Path | None = None,
 ) -> BNNRegressor | BNNClassifier:
     """Fit a model to a file and save it. `reading` goes to `read_table`, and `settings` to the estimator.
 
@@ -338,6 +340,11 @@ def fit_table(
     """
     settings = {"random_state": 0, **(settings or {})}
     _check_request(data, out, report, task, settings)
+    if compact:
+        check_output(compact, data, out, *filter(None, [report]))
+        if compact.suffix.lower() != ".onnx":
+            raise UserError(f"--compact is an ONNX file: name it {compact.with_suffix('.onnx')}")
+        require_onnx()
     if any(settings.get(name, "auto") != "auto" for name in ("likelihood", "bounds")):
         task = "regression"  # or small counts would be taken for classes
     expected = {fold(name): name for name in _listed(target)}  # a column that is named twice is refused later
@@ -361,7 +368,11 @@ def fit_table(
                 check_targets(request, column, lambda row: f"row {X.index[row]}")
         if held.sum() >= 2 and not all(why_idle(c, kind_of(c)) for _, c in X[~held].items()):
             say(f"Fitting a {task} model to {(~held).sum():,} rows, to score it on the other {held.sum():,}.")
-            scoring = estimator(**settings).fit(X[~held], y[~held])
+            scoring = (
+                estimator(**settings)
+                .set_params(prune=settings.get("inference") == "variational")
+                .fit(X[~held], y[~held])
+            )
             held_out, assessed = (scoring, X[held], y[held]), _assess(scoring, X, y, held)
         say(f"Fitting a {task} model to all {len(y):,} rows.")
         model: Any = estimator(**settings).fit(X, y)
@@ -369,8 +380,11 @@ def fit_table(
         model.metadata_["fit"] = {"notes": notes + model.encoder_.notes, **assessed, "notation": notation}
         model.save(out.resolve())
         say(f"Wrote {out}.")
+        if compact:
+            model.compact().to_onnx(compact.resolve())
+            say(f"Wrote {compact}.")
         if report:
-            from add_nbs.commands.report import write_report
+            from add_nbs.estimator.report.page import write_report
 
             notes += assessed["verdict"].split("\n")
             write_report(report.resolve(), model, X, y, held_out, notes, _alerts(model))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_targets', 'BNNRegressor', 'BNNClassifier', 'load']
 
-# %% ../../nbs/estimator/14_estimators.ipynb #10ad5d17
+# %% ../../nbs/estimator/14_estimators.ipynb #6bb5ce7c
 import copy
 import json
 import warnings
@@ -20,17 +20,20 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 
-from ..errors import DataError, UserError, require_count
+from ..errors import DataError, UserError, require_count, require_positive
 from . import doubts, findings
+from .compact import CompactNetwork
+from .compact_fit import MOST_REAL, TOLERANCE, Compact, find_compact
 from .distribution import PredictiveDistribution
 from .draws import Draws
-from .encoding import Encoder, warn_of_cells
+from .effects import main_effects
+from .encoding import Encoder
 from .inputs.memory import require_memory
-from .inputs.rows import encoded
+from .inputs.reader import Reader, require_finite
 from .inputs.seeds import as_generator, as_random_state
 from .inputs.weights import for_unweighted_rows, row_weights
 from add_nbs.estimator.model_files import (
@@ -59,20 +62,11 @@ from ..files import write_atomically
 from ..priors.hyperpriors import HyperPrior
 from ..sampling.likelihoods import Categorical
 from ..sampling.link import Link
-from ..tables.columns import DataWarning, counted
+from ..tables.columns import DataWarning
 from ..training.host import usual_settings
 from ..training.threads import one_torch_thread
 
-# %% ../../nbs/estimator/14_estimators.ipynb #7ebceb00
-def _require_finite(name: str, values: np.ndarray, cure: str) -> None:
-    if not np.isfinite(values).all():
-        place = np.argwhere(~np.isfinite(values))[0]
-        where = ", ".join(f"{axis} {index}" for axis, index in zip(["row", "column"], place, strict=False))
-        raise UserError(
-            f"{name} holds {'NaN' if np.isnan(values[tuple(place)]) else 'inf'} in {where}, counting from 0. {cure}"
-        )
-
-
+# %% ../../nbs/estimator/14_estimators.ipynb #970099cf
 def _target(y: Any, n_rows: int) -> np.ndarray:
     if y is None:
         raise UserError("fit requires y to be passed, but the target y is None.")
@@ -85,27 +79,8 @@ def _target(y: Any, n_rows: int) -> np.ndarray:
         raise UserError(f"y is missing (NaN) in row {missing.argmax()}, counting from 0. Drop that row.")
     return y
 
-
-def _has_gaps(x: np.ndarray) -> bool:
-    if np.isfinite(x).all():
-        return False
-    _require_finite("X", np.where(np.isnan(x), 0, x), "Correct it, or make it NaN, which is filled for you.")
-    return True
-
-
-def _as_frame(x: np.ndarray) -> pd.DataFrame:
-    return pd.DataFrame(x, columns=[f"x{j}" for j in range(x.shape[1])], dtype=float)
-
-
-def _filled(x: np.ndarray, means: np.ndarray) -> np.ndarray:
-    gaps = np.isnan(x)
-    for j in np.flatnonzero(gaps.any(0)):
-        what = f"{counted(int(gaps[:, j].sum()), 'missing cell')} (first in row {gaps[:, j].argmax()})"
-        warn_of_cells(f"x{j}", "missing", gaps[:, j], f"filled {what} with the mean in training")
-    return np.where(gaps, means, x)
-
-# %% ../../nbs/estimator/14_estimators.ipynb #042fcdc8
-_JUDGED_ROWS = 4000
+# %% ../../nbs/estimator/14_estimators.ipynb #ba31886e
+_USUAL_STEPS = 20_000  # with fewer, the search for the compact network is shorter too
 
 
 def check_targets(request: Request, y: np.ndarray, where: Callable[[int], str]) -> float:
@@ -132,8 +107,8 @@ def _usable_rows(
     stray = stray_targets(x, y, code) & ~np.isin(y, request.bounds or ())
     return numbers[~stray], doubts.stray_rows(y, stray, numbers)
 
-# %% ../../nbs/estimator/14_estimators.ipynb #bc6709e6
-class _BNN(BaseEstimator):
+# %% ../../nbs/estimator/14_estimators.ipynb #b439ce0f
+class _BNN(Reader):
     """Bayesian networks that choose their own depth, width and inputs, drawn from one posterior.
 
     Parameters
@@ -149,7 +124,7 @@ class _BNN(BaseEstimator):
     engine : "auto", "fused", "torch", or for a variational fit "triton".
     noise : "auto", "constant", "input-dependent", or its known standard deviation in the target's units.
         For regression only.
-    prune : whether to measure the size that the rows need, or for a variational fit to remove dead parts.
+    prune : whether to find the compact network, and for a variational fit also to remove dead parts.
     device : "cpu", "cuda" or "auto". The fitted model always predicts on the CPU.
     n_jobs : how many members run at once, and how many threads predict. -1 is one per core. None is 1 for
         fitting, and torch's number of threads for predicting. It changes no result.
@@ -170,8 +145,8 @@ class _BNN(BaseEstimator):
     ----------
     inference_ : "sampled" or "variational".
     likelihood_, bounds_ : those that a regression used.
-    depth_, widths_ : the fewest hidden layers (1: no block) and units that imitate the draws to within their own
-        doubt. For a variational fit, those that the best member kept.
+    depth_, widths_ : the hidden layers of `compact()`, and the units in each. A linear model has none.
+        With prune=False, those of the networks that were fitted.
     n_parameters_ : the numbers in all draws.
     relevance_ : one number for each input column. The largest is 1, unless no column is used.
     feature_importances_ : the same, scaled to add up to 1.
@@ -183,6 +158,7 @@ class _BNN(BaseEstimator):
 
     task: str
     draws_: Any
+    _compact: Compact | None
 
     def __init__(
         self,
@@ -229,38 +205,16 @@ class _BNN(BaseEstimator):
         require_memory(1, request.width or 16, request.depth or 1, request.members or 1)
         return request
 
-    def _inputs(self, X: Any, fitting: bool = False) -> Any:
-        if fitting:
-            self.encoder_ = Encoder.fit(X) if isinstance(X, pd.DataFrame) else None
-            validate_data(self, X, skip_check_array=True)
-        if self.encoder_ is None:
-            as_given = [np.float64, np.float32]  # float32 is widened later, a few rows at a time
-            # scikit-learn's checks would be a third of the time of predicting one row
-            ready = not fitting and type(X) is np.ndarray and X.dtype in as_given and X.size > 0
-            ready = ready and X.shape[1:] == (self.n_features_in_,) and not hasattr(self, "feature_names_in_")
-            x = X if ready else validate_data(self, X, reset=fitting, dtype=as_given, ensure_all_finite=False)
-            if not _has_gaps(x):
-                return x
-            if not fitting:
-                return _filled(x, getattr(self, "estimators_", [self])[0].draws_.features.mean.numpy())
-            self.encoder_ = Encoder.fit(X := _as_frame(x))
-        elif not hasattr(self, "feature_names_in_") and self.encoder_.columns[0] == "x0":
-            X = np.asarray(X) if isinstance(X, pd.DataFrame) else X  # an array had no names to match
-        if not isinstance(X, pd.DataFrame):
-            array = check_array(
-                X, dtype=None if isinstance(X, np.ndarray) else object, ensure_all_finite=False
-            )
-            validate_data(self, array, reset=False, skip_check_array=True)
-            X = pd.DataFrame(array, columns=self.encoder_.columns).infer_objects()
-        if not len(X):
-            raise UserError("X has no rows.")
-        return self.encoder_.transform(X) if fitting else encoded(self.encoder_, X)
+    def _means(self) -> np.ndarray:
+        return getattr(self, "estimators_", [self])[0].draws_.features.mean.numpy()
 
     def _doubt(
         self, request: Request, x: np.ndarray, y: np.ndarray, weights: np.ndarray, numbers: np.ndarray
     ) -> None:
-        names = self.encoder_.feature_names if self.encoder_ else [f"x{i}" for i in range(x.shape[1])]
-        columns, regression = [*zip(map(repr, names), x.T, strict=True)], self.task == "regression"
+        columns, regression = (
+            [*zip(map(repr, self._feature_names()), x.T, strict=True)],
+            self.task == "regression",
+        )
         target = [("the target", y)] * (request.bounds is None or not np.isfinite(request.bounds).any())
         self.doubts_ += doubts.repeated_rows(x, y) + doubts.wild_values(columns, numbers)
         self.doubts_ += doubts.missing_codes(columns + target) + doubts.row_counters(columns, y)
@@ -301,10 +255,16 @@ class _BNN(BaseEstimator):
             every = max(1, theta.shape[0] * theta.shape[1] // kept_draws(request, len(x), network.size))
             draws = Draws(features, network, theta[:, ::-every].copy(), likelihood)
             features.holes = features.holes if draws.classifies else findings.find_holes(draws, data.x)
-            rows = np.random.default_rng(seed).permutation(len(x))[:_JUDGED_ROWS]
+            rows = np.random.default_rng(seed).permutation(len(x))[:MOST_REAL]
             self._measure(request, draws, theta, accounts, (x, y, weights), rows)
             if relative and self.task == "regression" and isinstance(request.noise, str):
                 draws = for_unweighted_rows(draws, x[rows], y[rows], weights[rows])
+        self._compact = None
+        if request.prune:
+            effort = float(np.clip(request.n_steps(_USUAL_STEPS) / _USUAL_STEPS, 0.0025, 1) ** 0.5)
+            self._compact = find_compact(
+                draws, x[rows], y[rows], self._columns(), self.relevance_, TOLERANCE, effort, seed
+            )
         if self.no_signal_:
             warnings.warn(self.no_signal_, DataWarning, stacklevel=4)
         self.n_rows_, self.target_name_ = len(x), None if name is None else str(name)
@@ -333,8 +293,7 @@ class _BNN(BaseEstimator):
         self.no_signal_ = doubts.no_signal(
             y, weights, rows, findings.left_out_predictions(draws, x[rows], logs)
         )
-        groups = np.arange(x.shape[1]) if self.encoder_ is None else self.encoder_.groups
-        self.relevance_ = relevance(draws, x, weights, groups, self.n_features_in_)
+        self.relevance_ = relevance(draws, x, weights, self._columns(), self.n_features_in_)
         # `set_params` may change the arguments later, so the account of a fit quotes these.
         how: dict[str, Any] = {name: getattr(request, name) for name in ("inference", "prior", "noise")}
         how |= dict(prune=bool(request.prune), guessed_bounds=request.bounds is None, rhat=None, ess=None)
@@ -343,7 +302,7 @@ class _BNN(BaseEstimator):
             how["kind_of_noise"] = findings.kind_of_noise(draws, x[rows])
         if not accounts:
             elbos = weights.sum() * np.average(logs, 0, weights[rows]).reshape(len(theta), -1).mean(1)
-            accounts = findings.describe_chains(draws, x[rows], elbos, request.prune)
+            accounts = findings.describe_chains(draws, elbos)
             how |= findings.agreement(findings.trace_of(draws, theta, x[rows]))
         self.members_, self._fitted_with = [{"weight": 1 / len(accounts)} | own for own in accounts], how
 
@@ -395,13 +354,15 @@ class _BNN(BaseEstimator):
 
     @several.per_target
     def widths_(self) -> list[int]:
-        """The units that each hidden layer needs, in the member of greatest weight, and then of the best ELBO."""
+        """The units in each hidden layer of the compact network, or without one of the best member."""
+        if self._compact:
+            return self._compact.widths
         best: Any = max(self.members_, key=lambda member: (member.get("weight", 1), member["elbo"]))
         return [units for _, units in best["shapes"][:-1]]
 
     @several.per_target
     def depth_(self) -> int:
-        """The number of hidden layers in that member. 1 means that it has no residual block."""
+        """The number of those layers. 0 is a linear model."""
         return len(self.widths_)
 
     @property
@@ -415,15 +376,15 @@ class _BNN(BaseEstimator):
         check_is_fitted(self)
         if hasattr(self, "estimators_"):
             return several.describe_each(self)
-        columns = self.encoder_.columns if self.encoder_ else [f"x{i}" for i in range(self.n_features_in_)]
         found: dict[str, Any] = dict(task=self.task, target=self.target_name_, rows=self.n_rows_)
         found |= dict(
             prior=self._fitted_with["prior"],
             members=len(self.members_),
             depth=self.depth_,
             widths=self.widths_,
+            compact=self._compact and self.compact().describe(),
         )
-        relevance = dict(zip(columns, self.relevance_.tolist(), strict=True))
+        relevance = dict(zip(self._column_names(), self.relevance_.tolist(), strict=True))
         found |= dict(n_parameters=self.n_parameters_, relevance=relevance) | self._extras()
         found |= dict(
             likelihood=self.likelihood_,
@@ -447,6 +408,43 @@ class _BNN(BaseEstimator):
             if hasattr(self, "estimators_")
             else in_words(self.describe(), self._fitted_with)
         )
+
+    @usual_settings()
+    def compact(self, X: Any = None, tolerance: float = TOLERANCE) -> CompactNetwork:
+        """The smallest plain network found whose RMSE or log loss should be at most `tolerance` larger.
+
+        Without `X` it is the one that the fit found. With rows `X` it is sought anew, for rows like them.
+        """
+        check_is_fitted(self)
+        require_positive("tolerance", tolerance)
+        parts = getattr(self, "estimators_", [self])
+        if X is None:
+            if not parts[0]._compact or tolerance != parts[0]._compact.tolerance:
+                why = (
+                    "another tolerance needs a new search"
+                    if parts[0]._compact
+                    else "this model holds no compact network"
+                )
+                raise UserError(f"Give rows like the training rows, as compact(X): {why}.")
+            return CompactNetwork(self, [part._compact for part in parts])
+        if len(x := self._some_rows(X, MOST_REAL)) < 10:
+            raise UserError(f"compact needs at least 10 rows like the training rows, and X has {len(x)}.")
+        found = [find_compact(p.draws_, x, None, self._columns(), p.relevance_, tolerance) for p in parts]
+        return CompactNetwork(self, found)
+
+    def plot_effects(self, X: Any) -> Any:
+        """A matplotlib figure of each relevant column's effect on rows like `X`, with the posterior's 90% band."""
+        from add_nbs.estimator.report.pictures import draw_effects
+
+        check_is_fitted(self)
+        x, parts = self._some_rows(X, MOST_REAL), getattr(self, "estimators_", [self])
+        return draw_effects([(part.target_name_, *main_effects(part, x)) for part in parts])
+
+    def report(self, path: str | Path, X: Any, y: Any) -> Path:
+        """Write one HTML page on the model, scored on these rows. Rows that it was not fitted to are the honest test."""
+        from add_nbs.estimator.report.page import write_report
+
+        return write_report(path, self, X, y)
 
     @usual_settings()
     def to_torch(self) -> Draws:
@@ -484,7 +482,7 @@ class _BNN(BaseEstimator):
                 state = vars(_assembled(*from_bytes(state["model_file"]))) | state
         super().__setstate__({name: value for name, value in state.items() if name != "model_file"})
 
-# %% ../../nbs/estimator/14_estimators.ipynb #ca81bf24
+# %% ../../nbs/estimator/14_estimators.ipynb #28b9572d
 _FOUND = ("n_features_in_", "n_rows_", "target_name_", "members_", "n_parameters_", "doubts_", "no_signal_")
 _ARRAYS, _ANY_OBJECT = (
     ("relevance_", "classes_", "feature_names_in_", "input_range_"),
@@ -493,7 +491,11 @@ _ARRAYS, _ANY_OBJECT = (
 
 
 def _fitted_names(model: Any) -> list[str]:
-    return [name for name in vars(model) if name == "_fitted_with" or (name[-1] == "_" and name[0] != "_")]
+    return [
+        name
+        for name in vars(model)
+        if name in ("_fitted_with", "_compact") or (name[-1] == "_" and name[0] != "_")
+    ]
 
 
 def _arguments(model: Any, whole: bool) -> dict[str, Any]:
@@ -525,6 +527,7 @@ def _record(model: Any, whole: bool = True) -> dict[str, Any]:
     record |= {
         "arrays": {name: _array_record(getattr(model, name)) for name in names},
         "fitted_with": model._fitted_with,
+        "compact": model._compact and model._compact.record(),
     }
     return record | {"found": found | {name: getattr(model, name) for name in _FOUND}}
 
@@ -536,7 +539,7 @@ def _array_record(array: np.ndarray) -> dict[str, Any]:
         "values": [v.item() if isinstance(v, np.generic) else v for v in values],
     }
 
-# %% ../../nbs/estimator/14_estimators.ipynb #202f43cb
+# %% ../../nbs/estimator/14_estimators.ipynb #7b329361
 def _name(y: Any) -> Any:
     return y.columns[0] if isinstance(y, pd.DataFrame) else getattr(y, "name", None)
 
@@ -569,7 +572,7 @@ class BNNRegressor(RegressorMixin, _BNN):
             targets = check_array(targets, dtype=np.float64, ensure_2d=False, ensure_all_finite=False)
         except (TypeError, ValueError) as error:
             raise UserError(f"y must hold numbers ({error}). For labels, use BNNClassifier.") from error
-        _require_finite("y", targets, "Drop that row.")
+        require_finite("y", targets, "Drop that row.")
         return self._fit(x, targets, _name(y), sample_weight, earlier)
 
     def _check_table(self, X: Any, sample_weight: Any) -> int:
@@ -660,7 +663,7 @@ class BNNClassifier(ClassifierMixin, _BNN):
     def _extras(self) -> dict[str, Any]:
         return {"classes": _array_record(self.classes_)["values"]}
 
-# %% ../../nbs/estimator/14_estimators.ipynb #d651609e
+# %% ../../nbs/estimator/14_estimators.ipynb #61499b40
 def _assembled(draws: Any, record: dict[str, Any]) -> Any:
     arguments = record["arguments"]
     if isinstance(arguments["hyperprior"], dict):
@@ -677,6 +680,7 @@ def _assembled(draws: Any, record: dict[str, Any]) -> Any:
         return model
     model.draws_, model._fitted_with, arrays = draws, record["fitted_with"], record["arrays"]
     model.encoder_ = record["encoder"] and Encoder.from_dict(record["encoder"])
+    model._compact = Compact(**record["compact"]) if record.get("compact") else None
     vars(model).update({name: record["found"][name] for name in (*_FOUND, "metadata_")})
     vars(model).update({n: np.array(arrays[n]["values"], arrays[n]["dtype"]) for n in _ARRAYS if n in arrays})
     return model

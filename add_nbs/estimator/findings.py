@@ -6,16 +6,15 @@
 __all__ = ['STRAYING', 'MOST_HOLES', 'log_likelihoods', 'left_out_predictions', 'find_holes', 'kind_of_noise', 'trace_of',
            'agreement', 'describe_chains']
 
-# %% ../../nbs/estimator/12_findings.ipynb #8cbda779
+# %% ../../nbs/estimator/12_findings.ipynb #aee467b2
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
 from .draws import Draws
-from .sampled_size import units_needed
 from ..sampling.chains import diagnose
-from ..sampling.network import Network
 
 # %% ../../nbs/estimator/12_findings.ipynb #eddc2f30
 def log_likelihoods(draws: Draws, x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -70,7 +69,7 @@ def kind_of_noise(draws: Draws, x: np.ndarray) -> str:
     quiet, noisy = np.quantile(draws.in_pieces(variances, x), [0.1, 0.9])
     return "input-dependent" if likelihood.varies and noisy > 1.5**2 * quiet else "constant"
 
-# %% ../../nbs/estimator/12_findings.ipynb #e47e56e5
+# %% ../../nbs/estimator/12_findings.ipynb #7ab96a75
 def trace_of(draws: Draws, theta: np.ndarray, x: np.ndarray) -> np.ndarray:
     """What the chains `theta` predict at a few of the rows: (chains, draws, rows)."""
     inputs = torch.from_numpy(draws.features.fast(x[np.linspace(0, len(x) - 1, min(32, len(x))).astype(int)]))
@@ -84,24 +83,20 @@ def agreement(trace: np.ndarray) -> dict[str, float | None]:
     trace = trace[..., trace.std((0, 1)) > 0]
     if trace.shape[1] < 8 or not trace.size:
         return {"rhat": None, "ess": None}
-    rhat, ess = (round(float(np.median(values)), 3) for values in diagnose(trace))
+    rhats, sizes = diagnose(trace)
+    if trace.shape[1] < 16:
+        chains = trace if len(trace) > 1 else np.concatenate(np.split(trace[:, trace.shape[1] % 2 :], 2, 1))
+        sizes = len(chains) * np.minimum(
+            chains.var((0, 1), ddof=1) / chains.mean(1).var(0, ddof=1), chains.shape[1]
+        )
+    rhat, ess = (round(float(np.median(values)), 3) for values in (rhats, sizes))
     return {"rhat": rhat, "ess": ess} if np.isfinite(rhat + ess) else {"rhat": None, "ess": None}
 
 
-def describe_chains(draws: Draws, x: np.ndarray, elbos: np.ndarray, measure: bool) -> list[dict[str, Any]]:
-    """For each chain, what `members_` holds. Without `measure`, the shapes are the full ones."""
-    net: Network = draws.network
-    rows, outputs = (
-        x[np.random.default_rng(0).permutation(len(x))[:300]],
-        net.n_out if draws.classifies else 1,
-    )
-    z, f, found = draws.features(torch.tensor(rows)), draws.fast_outputs(rows)[..., :outputs], []
-    doubt = float((f - f.mean(-1, keepdim=True) * draws.classifies).var(0, correction=0).mean().sqrt())
-    for chain, elbo in zip(draws.theta.chunk(len(elbos)), elbos, strict=True):
-        units = [net.width] * net.depth
-        if measure:
-            counts = [units_needed(net, theta, z, doubt, outputs) for theta in chain[[len(chain) // 2, -1]]]
-            units = [int(n) for n in np.median(counts, 0) if n >= 1]
-        shapes = zip([net.n_in, *[units[0]] * len(units)], [*units, outputs], strict=True)
-        found.append({"elbo": float(elbo), "elbo_by_depth": [], "shapes": [*map(list, shapes)]})
-    return found
+def describe_chains(draws: Draws, elbos: np.ndarray) -> list[dict[str, Any]]:
+    """For each chain, what `members_` holds."""
+    net = draws.network
+    sizes = [net.n_in, *[net.width] * net.depth, net.n_out if draws.classifies else 1]
+    return [
+        {"elbo": float(elbo), "elbo_by_depth": [], "shapes": [*map(list, pairwise(sizes))]} for elbo in elbos
+    ]

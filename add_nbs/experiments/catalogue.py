@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import UserError
 
-# %% ../../nbs/internals/runner/06_catalogue.ipynb #e2bebd63
+# %% ../../nbs/internals/runner/06_catalogue.ipynb #f536fa79
 CATALOGUE = {
     "add-fig1": ("depth.add_figures_1_2", "ADD, Figure 1: which weights share a scale"),
     "add-fig2": ("depth.add_figures_1_2", "ADD, Figure 2: the hyper-priors and their updates"),
@@ -42,6 +42,7 @@ CATALOGUE = {
     "leaderboard": ("accuracy.leaderboard", "Ours: the default estimator against four rivals"),
     "small-data": ("accuracy.small_data", "Ours: honest intervals from a few dozen rows"),
     "real-tables": ("accuracy.real_tables", "Ours: real tables, against boosted trees and RealMLP"),
+    "size": ("accuracy.size", "Ours: the size of the compact network"),
     "gaps": ("accuracy.gaps", "Ours: holes in the nine UCI tables"),
     "rows-sweep": ("accuracy.rows_sweep", "Ours: from twenty rows to a million"),
     "posterior-check": ("accuracy.posterior_check", "Ours: variational posteriors against two samplers"),

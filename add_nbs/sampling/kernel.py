@@ -203,7 +203,7 @@ def _exact_sweeps(
     swap_float_mode(mode)
     return errors, undone
 
-# %% ../../nbs/engines/14_fused_sampler.ipynb #71f018bc
+# %% ../../nbs/engines/14_fused_sampler.ipynb #f2e7bd5e
 class Fused:
     """The kernels and their memory, for one model and one table."""
 
@@ -212,8 +212,7 @@ class Fused:
         s = workspace(model.network) | likelihood_fields(model.likelihood)
         vectors = "theta velocity curvature precision scale pull pulls force old_theta old_velocity"
         s |= {name: aligned(s["size"]) for name in vectors.split()}
-        s |= dict(back=aligned(TILE, s["first_width"]), filled=self.filled.astype("f4"), n_weights=len(node))
-        s["turned"] = aligned(s["depth"] * s["first_width"] + s["last_width"], s["first_width"])
+        s |= dict(filled=self.filled.astype("f4"), n_weights=len(node))
         nodes, targets = len(tree.parent), data.y.reshape(len(data), -1)
         s |= dict(nodes=nodes, values=aligned(nodes + 1) + 1, below=aligned(nodes + 1), cap=model.cap)
         s |= dict(parent=tree.parent.astype("i4"), node=np.full(s["size"], nodes, "i4"))

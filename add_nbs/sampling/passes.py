@@ -130,7 +130,7 @@ def _look_up(s: Record, sums: Address, x: Address, m: int, back: bool) -> None:
                 else:
                     store(sums, row * n + j, a + load(totals, at + j) + rise * load(w, at + j))
 
-# %% ../../nbs/engines/19_passes.ipynb #9f663711
+# %% ../../nbs/engines/19_passes.ipynb #84dc6ecc
 @inlined
 def _wave(a: Vector) -> tuple[Vector, Vector]:
     turns = a * (0.5 / math.pi)
@@ -156,7 +156,7 @@ def _activate(
         for row in range(m):
             sums = load(a, row * n + j)
             if not s.smooth:
-                value = slope = at_least(sums, 0)  # these are never trained here
+                value, slope = at_least(sums, 0), where(sums > 0, 1, 0)
             elif j >= waves:
                 value, slope = _silu(sums)
             else:
@@ -195,7 +195,7 @@ def forward(s: Record, x: Address, m: int) -> None:
             _activate(s, _layer(s, number + 1, x)[2], sums, stream, down, zero if number else s.waves, m)
     transpose_piece(s.f, np.int64(TILE), s.out, s.last_width, m, s.n_out)
 
-# %% ../../nbs/engines/19_passes.ipynb #44c3419d
+# %% ../../nbs/engines/19_passes.ipynb #cfea2402
 @part
 def begin_pull(s: Record) -> None:
     """Make ready for a gradient at the present weights."""
@@ -229,7 +229,8 @@ def backward(s: Record, x: Address, m: int) -> None:
         if number == 0:
             _look_up(s, delta, x, m, np.bool_(True))
         else:
-            onto, down, inner = (s.back, stride, s.width) if number < s.depth else (s.zeros, zero, s.n_out)
+            onto, down = (s.back, stride) if number < s.depth and s.residual else (s.zeros, zero)
+            inner = s.width if number < s.depth else s.n_out
             turned = s.turned + 4 * (number - 1) * stride * stride
             _product(s.back, onto, down, (delta, n, one), turned, m, inner, stride)
 
@@ -247,9 +248,9 @@ def end_pull(s: Record) -> None:
                 store(pull, i * n + j, load(pull, i * n + j) + later - 0.5 * share)
                 later += load(s.d_totals, i * n + j) - share
 
-# %% ../../nbs/engines/19_passes.ipynb #a200e5ab
+# %% ../../nbs/engines/19_passes.ipynb #3aa84718
 def workspace(net: Network) -> dict[str, Any]:
-    """The sizes and the scratch arrays of a forward pass."""
+    """The sizes and the scratch arrays of both passes."""
     first, last, ramps = padded(net.shapes[0][1]), padded(net.n_out), sum(net.ramps)
     fields: dict[str, Any] = {
         name: getattr(net, name) for name in ("n_in", "width", "depth", "n_out", "waves")
@@ -261,4 +262,5 @@ def workspace(net: Network) -> dict[str, Any]:
     fields |= dict(ramp_counts=np.array(net.ramps, "i4"), ramp_starts=np.cumsum([0, *net.ramps], dtype="i4"))
     fields |= dict(n_ramps=ramps, totals=aligned(ramps + 1, first), d_totals=aligned(ramps + 1, first))
     fields |= {name: aligned(net.depth, TILE, first) for name in ("streams", "slopes")}
+    fields |= dict(back=aligned(TILE, first), turned=aligned(net.depth * first + last, first))
     return fields | dict(out=aligned(TILE, last), f=aligned(last, TILE), zeros=aligned(first), pull=0)

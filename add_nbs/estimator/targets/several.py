@@ -219,7 +219,7 @@ def gather(model: Any, parts: Sequence[Any]) -> None:
     model.relevance_ = np.max([part.relevance_ for part in parts], 0)
     model.estimators_, model.draws_ = list(parts), SeveralDraws([part.draws_ for part in parts])
 
-# %% ../../../nbs/estimator/15_several_targets.ipynb #615fffd3
+# %% ../../../nbs/estimator/15_several_targets.ipynb #a8cc9f44
 def per_target(answer: Callable[[Any], Any]) -> Any:
     """An attribute of a fitted estimator, which for several targets is a list."""
 
@@ -234,7 +234,7 @@ def describe_each(model: Any) -> dict[str, Any]:
     """What holds for the whole model, and under "by_target" each target's own description."""
     each = [part.describe() for part in model.estimators_]
     found = {key: each[0][key] for key in ("task", "rows", "prior")} | {"targets": list(model.target_names_)}
-    found |= {key: [one[key] for one in each] for key in ("inference", "depth", "widths")}
+    found |= {key: [one[key] for one in each] for key in ("inference", "depth", "widths", "compact")}
     relevance = dict(zip(each[0]["relevance"], model.relevance_.tolist(), strict=True))
     found |= dict(n_parameters=model.n_parameters_, relevance=relevance, doubts=model.doubts_)
     return found | {"by_target": dict(zip(model.target_names_, each, strict=True))}

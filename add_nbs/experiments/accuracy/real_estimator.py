@@ -39,7 +39,7 @@ def seconds_without_compiling(work: Callable[[], object]) -> float:
         work()
         return time.process_time() - start - compiler.seconds
 
-# %% ../../../nbs/results/accuracy/08_real_estimator.ipynb #dbc5207c
+# %% ../../../nbs/results/accuracy/08_real_estimator.ipynb #3b036370
 EFFORTS = ("fast", "default", "best")
 
 
@@ -59,6 +59,13 @@ def train_ours(job: Job) -> list[Outcome]:
         _warm_up(bool(trial.classes))
         seconds = seconds_without_compiling(lambda: model.fit(trial.X, trial.y))
         row: dict[str, Any] = {"error": trial.error(model), "fit_seconds": seconds}
+        if fit["method"] == "default":
+            small, again = model.compact(), seconds_without_compiling(lambda: model.compact(trial.X))
+            row |= dict(compact_ratio=trial.error(small) / row["error"], compact_weights=small.n_parameters_)
+            row |= dict(
+                compact_share=again / max(seconds - again, 1e-3),
+                compact_within=float(small.within_tolerance_),
+            )
         if not trial.classes:
             lower, upper = model.predict_interval(trial.X_test, 0.9)
             inside = (lower <= trial.y_test) & (trial.y_test <= upper)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['METHODS', 'SLOW', 'MOST_RATIO', 'WINS', 'WORST', 'COVERAGE', 'SLOWER', 'REAL_TABLES', 'sizes', 'fits', 'reference',
-           'geometric_mean', 'by_table', 'ratios', 'groups', 'standings', 'draw', 'tables', 'claims']
+           'geometric_mean', 'by_table', 'ratios', 'groups', 'standings', 'draw', 'compact', 'tables', 'claims']
 
 # %% ../../../nbs/results/accuracy/05_real_tables.ipynb #5f96e201
 from collections.abc import Callable
@@ -208,7 +208,7 @@ def draw(results: Results) -> Figure:
     figure.legend(handles=[handles[m] for m in METHODS if m in handles], loc="outside upper center", ncols=6)
     return figure
 
-# %% ../../../nbs/results/accuracy/05_real_tables.ipynb #1cea2428
+# %% ../../../nbs/results/accuracy/05_real_tables.ipynb #53daf223
 def _written(table: pd.DataFrame, text: Callable[[Any], str]) -> pd.DataFrame:
     table = table.dropna(axis=1, how="all").dropna(how="all").map(lambda v: "–" if pd.isna(v) else text(v))
     return table.rename(columns=lambda method: METHODS[method][0]).rename_axis("table").reset_index()
@@ -250,6 +250,27 @@ def _choices(results: Results) -> pd.DataFrame:
     return found.rename(columns={"lower": "least lower end of a 90% interval"}).reset_index()
 
 
+def compact(results: Results) -> pd.DataFrame:
+    """The default's compact network on each table, as means over the splits. Its time is that of a second search."""
+    names = "ratio", "weights", "share", "within"
+    return pd.DataFrame({name: by_table(results, f"compact_{name}")["default"] for name in names}).dropna()
+
+
+def _compact(results: Results) -> pd.DataFrame:
+    ways = {
+        "error over the model's": ".3f",
+        "weights": ",.0f",
+        "time added to the fit": ".0%",
+        "splits within tolerance": ".0%",
+    }
+    found = compact(results).set_axis(list(ways), axis=1)
+    return (
+        found.apply(lambda column: column.map(f"{{:{ways[column.name]}}}".format))
+        .rename_axis("table")
+        .reset_index()
+    )
+
+
 def tables(results: Results) -> dict[str, pd.DataFrame]:
     """A summary, each measure on each table, and what the tables are."""
     base, name = reference(results), METHODS[reference(results)][0]
@@ -266,6 +287,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
         ),
         "Coverage of 90% intervals": _written(by_table(results, "coverage90"), "{:.1%}".format),
         "Processor seconds for a fit": _written(by_table(results, "fit_seconds"), "{:.2f}".format),
+        "The compact network": _compact(results),
         "What the default chose": _choices(results),
         "The tables": about.loc[:, (about.notna() & about.ne("")).any()],
     }
@@ -312,7 +334,7 @@ def _accuracy(results: Results, name: str) -> list[Verdict]:
         ),
     ]
 
-# %% ../../../nbs/results/accuracy/05_real_tables.ipynb #86dc74a9
+# %% ../../../nbs/results/accuracy/05_real_tables.ipynb #94a57414
 def claims(results: Results) -> list[Verdict]:
     """One verdict for each target."""
     base, name = reference(results), METHODS[reference(results)][0]
@@ -325,6 +347,8 @@ def claims(results: Results) -> list[Verdict]:
         return f"{found}; {each.median():.2f} times on the median table", [ours <= factor * theirs]
 
     over_default = (ratio["best"] / ratios(groups(results).get("subset", results))["default"]).dropna()
+    small = compact(results)
+    middle, far = small.median(), small.index[small["ratio"] > 1.2]
     medians = "median over tables of the processor time of a fit"
     return [
         *_accuracy(results, name),
@@ -333,6 +357,24 @@ def claims(results: Results) -> list[Verdict]:
             medians,
             seconds["default"].dropna(),
             lambda: within("default", SLOWER),
+        ),
+        _verdict(
+            "The compact network is nearly as accurate as the model",
+            "its error is at most 1.07 of the model's on the median table, and 1.2 on all but two",
+            small["ratio"],
+            lambda: (
+                f"{middle['ratio']:.3f}; above 1.2 on {', '.join(far) or 'none'}",
+                [middle["ratio"] <= 1.07, len(far) <= 2],
+            ),
+        ),
+        _verdict(
+            "It is small, and soon found",
+            "on the median table it has under 1,000 weights, and adds at most a quarter to the fit",
+            small["ratio"],
+            lambda: (
+                f"{middle['weights']:,.0f} weights; {middle['share']:.0%}",
+                [middle["weights"] < 1000, middle["share"] <= 0.25],
+            ),
         ),
         _verdict(
             '`effort="best"` has 2% less error than the default',
