@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ['parser', 'main']
 
-# %% ../nbs/internals/commands/01_cli.ipynb #88c0d87e
+# %% ../nbs/internals/commands/01_cli.ipynb #fe5bf43c
 import argparse
 import errno
 import io
 import json
 import os
 import re
+import signal
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -73,7 +75,7 @@ def _show(model: Any, as_json: bool) -> None:
 
     print(json.dumps(facts(model), indent=1) if as_json else account(model))
 
-# %% ../nbs/internals/commands/01_cli.ipynb #8669bef5
+# %% ../nbs/internals/commands/01_cli.ipynb #516586c7
 def _bounds(text: str) -> Any:
     if text.lower() in ("auto", "none"):
         return "auto" if text.lower() == "auto" else (None, None)
@@ -98,7 +100,17 @@ def _fit(args: argparse.Namespace) -> None:
     reading = _reading(args) | {"drop": args.drop, "text": args.text}
     settings["verbose"], say = not args.quiet, _ignore if args.quiet else _say
     model = fit_table(
-        args.data, args.target, args.out, args.report, args.task, reading, settings, say, args.compact
+        args.data,
+        args.target,
+        args.out,
+        args.report,
+        args.task,
+        reading,
+        settings,
+        say,
+        args.compact,
+        args.group,
+        args.time,
     )
     _show(model, args.json)
 
@@ -123,6 +135,16 @@ def _add_fit(commands: Any) -> None:
     add("--out", required=True, type=Path, metavar="MODEL", help="the model file to write")
     add("--report", type=Path, metavar="FILE.html", help="also write a report with pictures")
     add("--compact", type=Path, metavar="FILE.onnx", help="also write the compact network, as ONNX")
+    add(
+        "--group",
+        metavar="COLUMN",
+        help="labels rows that belong together, such as a patient's; whole groups are held out",
+    )
+    add(
+        "--time",
+        metavar="COLUMN",
+        help="orders the rows; the latest are held out, and calibrate the intervals",
+    )
     tasks = ["regression", "classification"]
     add("--task", choices=tasks, help="what to predict (default: chosen from the target)")
     columns = partial(add, action="append", default=[], metavar="COLUMN")
@@ -290,7 +312,7 @@ def _add_bench(commands: Any) -> None:
     )
     command.add_argument("--json", action="store_true", help="print a list of records as JSON")
 
-# %% ../nbs/internals/commands/01_cli.ipynb #7c0978ef
+# %% ../nbs/internals/commands/01_cli.ipynb #bdadf52e
 def parser() -> argparse.ArgumentParser:
     """The parser of all the commands."""
     top = argparse.ArgumentParser(
@@ -323,13 +345,27 @@ def _cause(error: Exception) -> str | None:
     return None
 
 
+@contextmanager
+def _unwinding_when_terminated() -> Iterator[None]:
+    """Python's own answer to SIGTERM skips every `finally`, and would leave half-written files behind."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     args = parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a column's name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        args.action(args)
+        with _unwinding_when_terminated():
+            args.action(args)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         _drop_output()

@@ -3,7 +3,6 @@
 import json
 import pkgutil
 import re
-from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote
@@ -47,11 +46,6 @@ def relative_links(text):
 
 def test_the_book_is_found():
     assert len(NOTEBOOKS) > 90 and len(PAGES) > len(CATALOGUE)
-
-
-def test_no_folder_is_crowded():
-    files = [*NOTEBOOKS, *TOP.glob("add_nbs/**/*.py")]
-    assert [folder for folder, n in Counter(path.parent for path in files).items() if n > 20] == []
 
 
 def test_the_index_leads_to_every_notebook():

@@ -57,10 +57,15 @@ def test_torch_onnx_files_and_pickles_all_give_the_same_network(models, name, tm
     assert expected.shape == answer(model, X[NEW]).shape
     assert np.mean(abs(expected - answer(model, X[NEW]))) < 0.06
     module, path = small.to_torch(), small.to_onnx(tmp_path / "small.onnx")
-    assert sum(p.numel() for p in module.parameters()) == small.n_parameters_ and path.stat().st_size < 6000 * np.size(small.depth_)
+    assert sum(
+        p.numel() for p in module.parameters()
+    ) == small.n_parameters_ and path.stat().st_size < 6000 * np.size(small.depth_)
     assert_allclose(module(torch.tensor(x)), expected)
     assert_allclose(onnxruntime.InferenceSession(path).run(None, {"x": x})[0], expected, atol=1e-9)
-    for again in load(model.save(tmp_path / "model.safetensors")).compact(), pickle.loads(pickle.dumps(small)):
+    for again in (
+        load(model.save(tmp_path / "model.safetensors")).compact(),
+        pickle.loads(pickle.dumps(small)),
+    ):
         assert_array_equal(answer(again, X[NEW][X.columns[::-1]]), expected)
     assert len(pickle.dumps(small)) < 40_000 and json.dumps(model.describe())
 
@@ -127,7 +132,9 @@ def test_an_old_model_keeps_its_size_and_can_be_compacted(version):
     before = model.widths_
     x = pd.DataFrame(
         {
-            rule.name: rng.choice(rule.categories, 300) if rule.categories else rng.normal(size=300) + sum(rule.fill)
+            rule.name: rng.choice(rule.categories, 300)
+            if rule.categories
+            else rng.normal(size=300) + sum(rule.fill)
             for rule in model.encoder_.rules
         }
     )

@@ -32,7 +32,7 @@ class SideBySide(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return torch.stack([network(x) for network in self.targets], -1)
 
-# %% ../../nbs/estimator/20_compact.ipynb #4c2b9531
+# %% ../../nbs/estimator/20_compact.ipynb #7cb24e6c
 class CompactNetwork:
     """One plain relu network that predicts nearly what a fitted model does. `model.compact()` makes it.
 
@@ -70,7 +70,7 @@ class CompactNetwork:
         return {name: getattr(self, f"{name}_") for name in names}
 
     def _forward(self, X: Any) -> np.ndarray:
-        x = self._reader._inputs(X)
+        self._reader._warn_if_far(x := self._reader._inputs(X), getattr(X, "index", None))
         return in_pieces(
             lambda rows, _: self._module(torch.from_numpy(rows)), x, 8192, torch.get_num_threads()
         )

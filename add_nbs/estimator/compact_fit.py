@@ -49,7 +49,7 @@ class Compact:
         """For JSON. `Compact(**record)` is the inverse."""
         return asdict(self)
 
-# %% ../../nbs/estimator/11_compact_fit.ipynb #4493335c
+# %% ../../nbs/estimator/11_compact_fit.ipynb #e0d74164
 def _of_columns(features: Features, columns: np.ndarray, views: np.ndarray) -> Features:
     logs = features.logs.numpy()[views]
     logs[:, 0] = np.searchsorted(columns, logs[:, 0])
@@ -69,22 +69,30 @@ class PlainNetwork(nn.Module):
 
     columns: Tensor
     reads: Tensor
+    shares: Tensor
 
     def __init__(self, compact: Compact, draws: Draws) -> None:
         super().__init__()
         reads, self.n_in, self.classifies = (
             np.array(compact.reads, int),
-            len(draws.features.mean),
+            draws.features.n_in,
             draws.classifies,
         )
         columns, plain = np.unique(draws.features.sources[reads]), reads[reads < self.n_in]
-        self.features = _of_columns(draws.features, columns, reads[len(plain) :] - self.n_in)
+        self.features = _of_columns(draws.features, columns, reads[len(plain) :] - len(draws.features.mean))
         self.register_buffer("columns", torch.tensor(columns))
         places = np.r_[np.searchsorted(columns, plain), len(columns) + np.arange(len(reads) - len(plain))]
         self.register_buffer("reads", torch.tensor(places))
         matrices = [torch.tensor(layer, dtype=torch.float64) for layer in compact.layers]
         matrices[-1] *= compact.scale[1]
         matrices[-1][-1] += compact.scale[0]
+        if own := draws.calibration:
+            matrices[-1] *= np.exp(own.log_factor) if draws.classifies else 1
+            matrices[-1][-1] += torch.tensor(own.shift if draws.classifies else own.moved)
+        self.spans = [span for span in draws.features.spans if any(span[0] <= j < span[1] for j in columns)]
+        self.register_buffer("shares", torch.zeros(len(self.spans), len(columns), dtype=torch.float64))
+        for shares, (start, stop) in zip(self.shares, self.spans, strict=True):
+            shares += self.features.mean * (start <= self.columns) * (self.columns < stop)
         self.layers = nn.Sequential(
             *[part for matrix in matrices for part in (_linear(matrix), nn.ReLU())][:-1]
         )
@@ -94,10 +102,14 @@ class PlainNetwork(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         require_width(x, self.n_in, "model")
-        if len(self.reads):
-            f = self.layers(self.features(torch.atleast_2d(x)[..., self.columns])[..., self.reads])
+        x = torch.atleast_2d(x)
+        if not len(self.reads):
+            f = torch.zeros_like(x[..., :1]) + self.get_parameter("layers.0.bias")
         else:
-            f = torch.zeros_like(torch.atleast_2d(x)[..., :1]) + self.get_parameter("layers.0.bias")
+            used = x.index_select(-1, self.columns)
+            for shares, (start, stop) in zip(self.shares, self.spans, strict=False):
+                used = used + (1 - x[..., start:stop].sum(-1, keepdim=True)) * shares
+            f = self.layers(self.features(used).index_select(-1, self.reads))
         return f.softmax(-1) if self.classifies else f[..., 0].clamp(*f.new_tensor(self.bounds))
 
 
@@ -124,7 +136,7 @@ def _excess(held: Lesson, allowed: float, real: tuple[Lesson, float] | None, stu
     excess = held.distance(student) / allowed
     return 1.0 if 1 < excess < 3 and real and real[0].distance(student) <= real[1] else excess
 
-# %% ../../nbs/estimator/11_compact_fit.ipynb #c6baaddc
+# %% ../../nbs/estimator/11_compact_fit.ipynb #b9dc2c2f
 TOLERANCE = 0.05
 ROWS, HELD, MOST_REAL, MOST_INPUTS = 16_384, 2048, 4000, 400
 
@@ -145,12 +157,20 @@ def find_compact(
 
     `columns` has the column of each feature, and `relevance` that of each column.
     """
-    rng, features, x = np.random.default_rng(seed), draws.features, x.astype(float)
+    rng, features, x, draws = (
+        np.random.default_rng(seed),
+        draws.features,
+        x.astype(float),
+        draws.calibrated(None),
+    )
     z, worth = (
         features.fast(x)[:, : features.n_plain],
-        relevance[columns[features.sources[: features.n_plain]]],
+        np.r_[relevance[columns], np.zeros(len(features.mean) - len(columns))][
+            features.sources[: features.n_plain]
+        ],
     )
-    reads = np.sort(np.argsort(-worth * z.std(0), kind="stable")[:MOST_INPUTS])
+    reads = np.argsort(-worth * z.std(0), kind="stable")
+    reads = np.sort(reads[features.sources[reads] < features.n_in][:MOST_INPUTS])
     n = int(max(2 * HELD, min(effort * ROWS, ROWS, 1e7 / x.shape[1])))
     rows = np.vstack([nearby(x, z[:, reads] * np.sqrt(worth[reads] + 0.01), columns, n, rng), x])
     labels, z = draws.in_pieces(partial(_labels, draws), rows), features.fast(rows)[:, reads]

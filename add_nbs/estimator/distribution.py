@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PredictiveDistribution']
 
-# %% ../../nbs/estimator/06_distribution.ipynb #153fbf86
+# %% ../../nbs/estimator/06_distribution.ipynb #35450686
 from collections.abc import Callable
 from functools import cached_property
 from numbers import Real
@@ -18,8 +18,9 @@ from numpy.typing import ArrayLike
 from ..errors import UserError, require_count
 from .draws import Draws, pooled
 from .inputs.seeds import as_generator
+from .recalibrated import Relevelled
 
-# %% ../../nbs/estimator/06_distribution.ipynb #2d570b94
+# %% ../../nbs/estimator/06_distribution.ipynb #982cceac
 def _interval(mixture: Any, level: float, step: float, closed_above: bool) -> np.ndarray:
     lower = mixture.quantile((1 - level) / 2)
     upper = mixture.quantile(
@@ -39,9 +40,14 @@ class PredictiveDistribution:
     def __len__(self) -> int:
         return len(self._x)
 
-    def _each(self, function: Callable[[Any, slice], np.ndarray], in_order: bool = False) -> np.ndarray:
+    def each(self, function: Callable[[Any, slice], np.ndarray], in_order: bool = False) -> np.ndarray:
+        """`function(mixture, its rows' place)` on a few rows at a time, joined along the last axis."""
+
         def piece(x: np.ndarray, place: slice) -> np.ndarray:
-            return function(draws.likelihood.predictive(draws.fast_outputs(x), draws.blur), place).T
+            mixture = draws.likelihood.predictive(draws.fast_outputs(x), draws.blur)
+            if draws.calibration and draws.calibration.levels:
+                mixture = Relevelled(mixture, draws.calibration, draws.step)
+            return function(mixture, place).T
 
         draws = self._draws
         return draws.in_pieces(piece, self._x, 1 if in_order else self._threads).T
@@ -84,19 +90,19 @@ class PredictiveDistribution:
     def log_prob(self, y: ArrayLike) -> np.ndarray:
         """The log density at `y`, (n,). For whole numbers, or at a bound, the log of the probability."""
         t = self._targets(y)
-        return self._each(lambda mixture, at: mixture.log_prob(t[at]))
+        return self.each(lambda mixture, at: mixture.log_prob(t[at]))
 
     def cdf(self, y: ArrayLike) -> np.ndarray:
         """The probability of a target of at most `y`, (n,)."""
         t = self._targets(y)
-        return self._each(lambda mixture, at: mixture.cdf(t[at]))
+        return self.each(lambda mixture, at: mixture.cdf(t[at]))
 
     def quantile(self, q: ArrayLike) -> np.ndarray:
         """The quantile `q`, (n,), or for a list of k quantiles, (k, n)."""
         levels = np.asarray(q, dtype=float)
         if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
             raise UserError(f"q must be a number strictly between 0 and 1, or a list of them; got {q!r}")
-        found = self._each(lambda mixture, _: np.stack([*map(mixture.quantile, levels.ravel())]))
+        found = self.each(lambda mixture, _: np.stack([*map(mixture.quantile, levels.ravel())]))
         return found if levels.ndim else found[0]
 
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
@@ -106,8 +112,8 @@ class PredictiveDistribution:
 
         link = getattr(likelihood := self._draws.likelihood, "link", None)
         if link or likelihood.name == "count":
-            shape = (link.step, link.high < np.inf) if link else (1.0, False)
-            lower, upper = self._each(lambda mixture, _: _interval(mixture, level, *shape))
+            shape = self._draws.step, bool(link and link.high < np.inf)
+            lower, upper = self.each(lambda mixture, _: _interval(mixture, level, *shape))
         else:
             lower, upper = self.quantile([(1 - level) / 2, (1 + level) / 2])
         return lower, upper
@@ -121,4 +127,4 @@ class PredictiveDistribution:
             shape = at.stop - at.start, k
             return mixture.draw(picks.random(shape).T, noise.uniform(1e-300, 1, shape).T)
 
-        return self._each(draws, in_order=True)
+        return self.each(draws, in_order=True)

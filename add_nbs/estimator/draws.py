@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['pooled', 'Draws', 'in_pieces']
 
-# %% ../../nbs/estimator/05_draws.ipynb #68f06ff0
+# %% ../../nbs/estimator/05_draws.ipynb #cb0d8415
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from scipy.special import ndtri
 from torch import Tensor, nn
 
 from .features import Features
+from .recalibrated import Calibration
 from .serving.frozen import Frozen
 from ..sampling.likelihoods import Categorical, Likelihood
 from ..sampling.logistic import LogisticMixture
@@ -31,7 +33,7 @@ def pooled(means: Tensor, variances: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     mean = means.mean(0)
     return mean, (means - mean).square().mean(0).sqrt(), variances.mean(0).sqrt()
 
-# %% ../../nbs/estimator/05_draws.ipynb #4f7ab13b
+# %% ../../nbs/estimator/05_draws.ipynb #754a0f0e
 _FROZEN: WeakKeyDictionary[nn.Module, Frozen] = (
     WeakKeyDictionary()
 )  # so that a copy or a pickle leaves it out
@@ -41,6 +43,7 @@ class Draws(nn.Module):
     """From raw inputs (rows, n_in) to the predicted mean (rows,), or to class probabilities (rows, classes)."""
 
     blur = 1 / 3  # the share of the draws' spread that a predictive distribution smooths over
+    calibration: Calibration | None = None
 
     def __init__(self, features: Features, network: Network, theta: Any, likelihood: Likelihood) -> None:
         super().__init__()
@@ -57,13 +60,27 @@ class Draws(nn.Module):
         """Whether the outputs are scores of classes."""
         return isinstance(self.likelihood, Categorical)
 
+    @property
+    def step(self) -> float:
+        """The distance between the values that the target can take, or 0."""
+        link = getattr(self.likelihood, "link", None)
+        return link.step if link else float(self.likelihood.name == "count")
+
+    def calibrated(self, calibration: Calibration | None) -> "Draws":
+        """The same networks, under this calibration in the place of any other."""
+        (other := copy.copy(self)).calibration = calibration
+        return other
+
+    def _adjusted(self, f: Tensor) -> Tensor:
+        return self.calibration.outputs(f, self.classifies) if self.calibration else f
+
     def _completed(self, f: Tensor, inputs: Tensor) -> Tensor:
         if self.classifies:
-            return f / (1 + self.features.outside(inputs) ** 2)
+            return self._adjusted(f) / (1 + self.features.outside(inputs) ** 2)
         if not len(self.features.holes):
-            return f
+            return self._adjusted(f)
         arches = f.new_tensor(self.heights)[:, None] * self.features.in_holes(inputs)
-        return torch.cat([f[..., :1] + arches[..., None], f[..., 1:]], -1)
+        return self._adjusted(torch.cat([f[..., :1] + arches[..., None], f[..., 1:]], -1))
 
     def average(self, means: Tensor) -> Tensor:
         """The prediction, from each draw's own."""
@@ -96,7 +113,7 @@ class Draws(nn.Module):
 
     def fast_mixture(self, x: np.ndarray) -> tuple[Tensor, Tensor]:
         """As `mixture`."""
-        if not isinstance(self.likelihood, LogisticMixture):
+        if self.calibration or not isinstance(self.likelihood, LogisticMixture):
             return self.likelihood.moments(self.fast_outputs(x))
         arches = self.features.in_holes(torch.from_numpy(inputs := self.features.fast(x))).numpy()
         both = torch.from_numpy(self._frozen().moments(inputs, self.heights, arches))

@@ -51,7 +51,7 @@ MAX_CATEGORIES = 1_000  # in one column
 MAX_FEATURES = 10_000
 MAX_ADDED_CELLS = 250_000_000  # rows times the features that encoding adds: 2 GB
 
-# %% ../../nbs/estimator/01_encoding.ipynb #2271fe09
+# %% ../../nbs/estimator/01_encoding.ipynb #0031f418
 CYCLES = {"day": 1.0, "week": 7.0, "year": 365.2425}  # in days
 KINDS = ("number", "boolean", "category", "date", "dropped")
 
@@ -67,6 +67,7 @@ class Rule:
     cycles: list[str] = field(default_factory=list)
     marks_gaps: bool = False
     pooled: list[str] | None = None  # rare categories, for which the last of `categories` stands
+    random: bool = False  # whether an unseen category has all its indicators at 0, and is not an average one
 
     @property
     def indicators(self) -> list[str]:
@@ -80,7 +81,7 @@ class Rule:
         names += [f"{self.name} ({cycle} {wave})" for cycle in self.cycles for wave in ("sine", "cosine")]
         return names + [f"{self.name} is missing"] * self.marks_gaps
 
-# %% ../../nbs/estimator/01_encoding.ipynb #4dff69c0
+# %% ../../nbs/estimator/01_encoding.ipynb #618bba88
 def _cycles(days: np.ndarray) -> list[str]:
     def varies(period: float) -> bool:
         return bool(abs(np.exp(2j * np.pi * days / period).mean()) < 0.95)
@@ -104,15 +105,17 @@ def _learn(column: pd.Series, kind: str) -> tuple[Rule, int]:
     if kind == "category":
         codes, categories = labels(column)
         gaps, rows = int((codes < 0).sum()), np.bincount(codes[codes >= 0])
-        if len(categories) > MAX_CATEGORIES:
+        if len(categories) > min(MAX_CATEGORIES, max(20, rows.sum() / 2)):
             return _pool(name, categories, rows, gaps >= 5), gaps
-        return Rule(name, kind, (rows / rows.sum()).tolist(), categories, marks_gaps=gaps >= 5), gaps
+        return Rule(
+            name, kind, (rows / rows.sum()).tolist(), categories, marks_gaps=gaps >= 5, random=len(rows) > 2
+        ), gaps
     floats = checked_values(column, kind)
     present = floats[~np.isnan(floats)]
     gaps, cycles = floats.size - present.size, _cycles(present) if kind == "date" else []
     return Rule(name, kind, [float(np.median(present))], cycles=cycles, marks_gaps=gaps >= 5), gaps
 
-# %% ../../nbs/estimator/01_encoding.ipynb #ac005ff3
+# %% ../../nbs/estimator/01_encoding.ipynb #1b87f71f
 def _loosely(category: str) -> str:
     """A code that a spreadsheet has taken for a number is still that code: 01234, 1234 and 1234.0."""
     return re.sub(r"^0*(\d+?)(?:[.,]0)?$", r"\1", fold(category))
@@ -122,7 +125,7 @@ def _indicators(rule: Rule, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     codes, texts = labels(column)
     place = {category: position for position, category in enumerate(rule.categories)}
     place = dict.fromkeys(rule.pooled or [], len(place) - 1) | place
-    gaps = np.array([*(text not in place and text.lower() in MISSING for text in texts), True])
+    gaps = np.array([*(text not in place and text.lower() in MISSING | {"missing"} for text in texts), True])
     loose: dict[str, int] = {}
     for category, position in place.items():
         key = _loosely(category)
@@ -131,11 +134,18 @@ def _indicators(rule: Rule, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     if (unseen := (known < 0) & ~gaps).any():
         names = listing(text for text, new in zip(texts, unseen, strict=False) if new)
         what = f"{counted(int(unseen[codes].sum()), 'cell')} with a category not seen in training ({names})"
-        warn_of_cells(
-            rule.name, "unseen", unseen[codes], f"{what}, taken as {'rare' if rule.pooled else 'average'}"
+        taken, row = (
+            ("rare", len(rule.categories) - 1)
+            if rule.pooled
+            else ("new", -2)
+            if rule.random
+            else ("average", -1)
         )
-        known[unseen] = len(rule.categories) - 1 if rule.pooled else -1
-    table = np.vstack([np.eye(len(rule.categories)), rule.fill])  # row -1 is the average category
+        warn_of_cells(rule.name, "unseen", unseen[codes], f"{what}, taken as {taken}")
+        known[unseen] = row
+    table = np.vstack(
+        [np.eye(len(rule.categories) + 1, len(rule.categories)), rule.fill]
+    )  # then new, and average
     return table[:, -len(rule.indicators) :][known[codes]], gaps[codes]
 
 
@@ -170,7 +180,7 @@ def _notes(rule: Rule, gaps: int) -> list[str]:
     filled = f"Filled {counted(gaps, 'missing cell')} of {rule.name!r} with {fill}{', and marked them' * rule.marks_gaps}."
     return [f"Encoded {rule.name!r} as {encoding}."] * bool(encoding) + [filled] * bool(gaps)
 
-# %% ../../nbs/estimator/01_encoding.ipynb #548cf3f3
+# %% ../../nbs/estimator/01_encoding.ipynb #f0006f25
 def _is_list(items: object, of: type | tuple[type, ...]) -> bool:
     return isinstance(items, list) and all(isinstance(item, of) for item in items)
 
@@ -189,6 +199,7 @@ def _is_sound(rule: Rule) -> bool:
         and _is_list(rule.cycles, str)
         and set(rule.cycles) <= (set(CYCLES) if rule.kind == "date" else set())
         and isinstance(rule.marks_gaps, bool)
+        and isinstance(rule.random, bool)
         and (rule.pooled is None or _is_list(rule.pooled, str))
         and not (rule.marks_gaps and rule.kind == "dropped")
     )
@@ -269,7 +280,7 @@ def _copy_columns(
         finite[part] = np.isfinite(block).all(0)
     return finite
 
-# %% ../../nbs/estimator/01_encoding.ipynb #9f7f177c
+# %% ../../nbs/estimator/01_encoding.ipynb #ae207fe9
 @dataclass
 class Encoder:
     """Turns tables into float matrices, by rules learnt from the training rows. Make one with `Encoder.fit`."""
@@ -335,9 +346,18 @@ class Encoder:
         """For each feature, the position of its column in `columns`."""
         return np.repeat(np.arange(len(self.rules)), [len(rule.feature_names) for rule in self.rules])
 
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        """The start and the stop of the indicators of each column of three or more categories."""
+        starts = np.cumsum([0, *(len(rule.feature_names) for rule in self.rules)]).tolist()
+        sizes = [len(rule.categories) for rule in self.rules]
+        return [(start, start + size) for start, size in zip(starts, sizes, strict=False) if size > 2]
+
     def to_dict(self) -> dict[str, Any]:
         """The encoder as plain data, fit for JSON."""
-        return asdict(self, dict_factory=lambda items: {k: v for k, v in items if k != "pooled" or v})
+        return asdict(
+            self, dict_factory=lambda items: {k: v for k, v in items if k not in ("pooled", "random") or v}
+        )
 
     @classmethod
     def from_dict(cls, data: Any) -> "Encoder":

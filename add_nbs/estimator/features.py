@@ -65,7 +65,7 @@ def _knots(z: np.ndarray, ramps: int) -> np.ndarray:
     )
     return knots if len(knots) > 2 and not _has_hole(z) else knots[:0]
 
-# %% ../../nbs/estimator/02_features.ipynb #613544a1
+# %% ../../nbs/estimator/02_features.ipynb #0be8a3c9
 FARTHEST = 1e4
 
 
@@ -77,7 +77,8 @@ class Features(nn.Module):
     """From raw columns to a network's inputs.
 
     `fences` and `box` are (2, columns), `logs` has (column, centre, scale, mean, sd), `knots` (column, value),
-    and `holes` (column, low, high, slope).
+    and `holes` (column, low, high, slope). `categories` has the (start, stop) of each category's indicators.
+    The last `groups` columns say which group a row is in. A row may leave them out, and is then in a new one.
     """
 
     mean: Tensor
@@ -86,6 +87,8 @@ class Features(nn.Module):
     logs: Tensor
     knots: Tensor
     holes: Tensor
+    categories: Tensor
+    groups: Tensor
     box: Tensor  # the range of the training rows
 
     def __init__(
@@ -97,11 +100,15 @@ class Features(nn.Module):
         knots: Any = (),
         box: Any = None,
         holes: Any = (),
+        categories: Any = (),
+        groups: Any = 0,
     ) -> None:
         super().__init__()
         n = len(mean)
+        self.n_in, self.spans = n - int(groups), tuple((int(start), int(stop)) for start, stop in categories)
         fences, box = (np.repeat([-np.inf, np.inf], n) if ends is None else ends for ends in (fences, box))
         tables = dict(mean=(mean, n), scale=(scale, n), fences=(fences, (2, n)), box=(box, (2, n)))
+        tables |= dict(categories=(categories, (-1, 2)), groups=(groups, ()))
         for name, (table, shape) in (
             tables | dict(logs=(logs, (-1, 5)), knots=(knots, (-1, 2)), holes=(holes, (-1, 4)))
         ).items():
@@ -114,7 +121,9 @@ class Features(nn.Module):
         )  # each input's column
 
     def _plain(self, x: Tensor) -> Tensor:
-        require_width(x, len(self.mean), "model")
+        if x.shape[-1] != len(self.mean):
+            require_width(x, self.n_in, "model")
+            x = nn.functional.pad(x, (0, len(self.mean) - self.n_in))
         z = (torch.atleast_2d(x).to(self.mean) - self.mean) / self.scale
         if self.fenced:
             within = z.maximum(self.fences[0]).minimum(self.fences[1])

@@ -31,7 +31,7 @@ def left_out_predictions(draws: Draws, x: np.ndarray, logs: np.ndarray) -> np.nd
         lambda rows, at: torch.einsum("rd,dr...->r...", shares[at], draws.fast_mixture(rows)[0]), x
     )
 
-# %% ../../nbs/estimator/12_findings.ipynb #aa51aaa4
+# %% ../../nbs/estimator/12_findings.ipynb #a52ecec7
 STRAYING, MOST_HOLES = (
     0.5,
     64,
@@ -50,6 +50,8 @@ def find_holes(draws: Draws, inputs: np.ndarray) -> torch.Tensor:
         )
     holes, straying = [], STRAYING * len(inputs) / (len(inputs) + 300)
     for j, slope in enumerate(slopes.std(0)[: len(draws.features.mean)].tolist()):
+        if any(start <= j < stop for start, stop in draws.features.spans):
+            continue
         gaps = np.diff(values := np.unique(inputs[:, j]))
         widest = np.argsort(-gaps)[: 2 * (len(values) > 2)]
         holes += [(j, values[i], values[i + 1], straying * slope) for i in widest if gaps[i] > 0.25]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'VERSION', 'describe_hyperprior', 'build_hyperprior', 'model_bytes', 'from_bytes', 'read_model']
 
-# %% ../../nbs/estimator/17_model_files.ipynb #48750a35
+# %% ../../nbs/estimator/17_model_files.ipynb #581186ed
 import hashlib
 import json
 import stat
@@ -22,6 +22,7 @@ from ..errors import DataError, UserError
 from .draws import Draws
 from .features import Features
 from .old_formats import OldDraws, upgraded
+from .recalibrated import Calibration
 from .targets.several import SeveralDraws
 from ..priors.hyperpriors import HYPERPRIORS, HyperPrior
 from ..sampling.likelihoods import Categorical, Count, Gaussian, LogNormal, StudentT
@@ -41,7 +42,7 @@ def build_hyperprior(record: dict[str, Any]) -> HyperPrior:
     """The inverse of `describe_hyperprior`."""
     return type(HYPERPRIORS[record["name"]])(**record["parameters"])
 
-# %% ../../nbs/estimator/17_model_files.ipynb #4190db50
+# %% ../../nbs/estimator/17_model_files.ipynb #dc660055
 _LIKELIHOODS: dict[str, Any] = {
     kind.name: kind for kind in (LogisticMixture, Gaussian, StudentT, LogNormal, Count, Categorical)
 }
@@ -53,10 +54,11 @@ def _stored(draws: Draws | SeveralDraws) -> tuple[dict[str, Any], dict[str, Tens
         return {"targets": records}, {
             f"targets.{i}.{name}": t for i, own in enumerate(each) for name, t in own.items()
         }
+    calibration = {"calibration": asdict(draws.calibration)} if draws.calibration else {}
     if isinstance(draws, OldDraws):
-        return draws.as_read
+        return draws.as_read[0] | calibration, draws.as_read[1]
     likelihood = {"name": draws.likelihood.name, **asdict(draws.likelihood)}
-    return {"network": asdict(draws.network), "likelihood": likelihood}, draws.state_dict()
+    return {"network": asdict(draws.network), "likelihood": likelihood} | calibration, draws.state_dict()
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
@@ -71,6 +73,8 @@ def _restored(record: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
         return SeveralDraws(
             [_restored(own, under(f"targets.{i}.")) for i, own in enumerate(record["targets"])]
         )
+    if calibration := record.pop("calibration", None):
+        return _restored(record, tensors).calibrated(Calibration(**calibration))
     if "network" not in record:
         return OldDraws(record, tensors)
     fields = _with_tuples(record["likelihood"])
@@ -83,8 +87,8 @@ def _restored(record: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
         _LIKELIHOODS[fields.pop("name")](**fields),
     )
 
-# %% ../../nbs/estimator/17_model_files.ipynb #7dc99eb8
-FORMAT, VERSION = "add-nbs", 4
+# %% ../../nbs/estimator/17_model_files.ipynb #52f44a8c
+FORMAT, VERSION = "add-nbs", 5
 
 
 def _checksum(record: str, tensors: dict[str, Tensor]) -> str:

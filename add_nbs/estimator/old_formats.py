@@ -65,7 +65,7 @@ def _fixed_draws(net: Any, z: Tensor, member: int, n: int) -> Tensor:
         z, lambda like: torch.tensor(_even_noise(member, next(layers), int(like.shape[-1]), n)).to(like)
     )
 
-# %% ../../nbs/estimator/18_old_formats.ipynb #b30e50d7
+# %% ../../nbs/estimator/18_old_formats.ipynb #6cbc0747
 class OldDraws(Draws):
     """The networks of a file of format 1, 2 or 3."""
 
@@ -105,11 +105,10 @@ class OldDraws(Draws):
 
     def _completed(self, f: Tensor, inputs: Tensor) -> Tensor:
         if self.classifies:
-            return f
+            return self._adjusted(f)
         factor = f[..., 1] / (1 + (f[..., 1] / 5) ** 2).sqrt() if self.network.n_out > 1 else 0 * f[..., 0]
-        return torch.stack(
-            [f[..., 0], (factor - self.get_buffer("precision").log()[:, None]) / 2 - LOG_SCALE_OFFSET], -1
-        )
+        log_scale = (factor - self.get_buffer("precision").log()[:, None]) / 2 - LOG_SCALE_OFFSET
+        return self._adjusted(torch.stack([f[..., 0], log_scale], -1))
 
     def outputs(self, x: Tensor) -> Tensor:
         if not self.members:
@@ -123,7 +122,7 @@ class OldDraws(Draws):
         each: list[Any] = [*zip(self.members, self.counts, strict=True)]
         f = torch.cat([_fixed_draws(net, z, number, n) for number, (net, n) in enumerate(each)])
         if self.classifies:
-            return f
+            return self._adjusted(f)
         if self.noise:
             drawn = _fixed_draws(self.noise, z, len(each), n := 8 if self.as_read[0].get("draws") else 32)
             logs = (
@@ -137,7 +136,9 @@ class OldDraws(Draws):
                 torch.cat([net.likelihood.log_variance.expand(n) for net, n in each])[:, None] + 0 * f[..., 0]
             )
         location = f[..., 0] * self.spread + (1 - self.spread) * f[..., 0].mean(0)
-        return torch.stack([location, logs / 2 + (float(np.log(self.spread)) - LOG_SCALE_OFFSET)], -1)
+        return self._adjusted(
+            torch.stack([location, logs / 2 + (float(np.log(self.spread)) - LOG_SCALE_OFFSET)], -1)
+        )
 
     def fast_outputs(self, x: np.ndarray) -> Tensor:
         if not self.members:

@@ -11,7 +11,7 @@ import torch
 
 from .draws import Draws
 
-# %% ../../nbs/estimator/10_relevance.ipynb #45e86576
+# %% ../../nbs/estimator/10_relevance.ipynb #861d14e7
 def relevance(
     draws: Draws, x: np.ndarray, weights: np.ndarray, groups: np.ndarray, n_columns: int
 ) -> np.ndarray:
@@ -20,6 +20,7 @@ def relevance(
     rows = rng.choice(len(x), (2, int(np.clip(10_000 // n_columns, 16, 400))), p=weights / weights.sum())
     z, other = (torch.from_numpy(draws.features.fast(x[own])) for own in rows)
     sums, changes, first = net.first_sums(theta, z), net.inputs(other) - net.inputs(z), net.matrices(theta)[0]
+    groups = np.pad(groups, (0, x.shape[1] - len(groups)), constant_values=-1)  # a row's group is no column
     columns = np.repeat(groups[draws.features.sources], [*[1] * net.n_in, *net.ramps])
 
     def prediction(shuffled: np.ndarray) -> torch.Tensor:
@@ -27,6 +28,6 @@ def relevance(
         return draws.likelihood.centre_of(f).mean(0)
 
     before, change = prediction(np.arange(0)), np.zeros(n_columns)
-    for column in set(columns):
+    for column in set(columns) - {-1}:
         change[column] = (prediction(np.flatnonzero(columns == column)) - before).square().mean().sqrt()
     return change / change.max() if change.max() > 0 else change

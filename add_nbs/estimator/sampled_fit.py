@@ -25,7 +25,7 @@ from ..sampling.network import Network
 from ..training.progress import progress_bar
 from ..training.schedules import TrainingSet
 
-# %% ../../nbs/estimator/08_sampled_fit.ipynb #ab635e08
+# %% ../../nbs/estimator/08_sampled_fit.ipynb #9c2a8cbf
 def model_for(request: Request, features: Features, likelihood: Likelihood, n_rows: int) -> Model:
     """The model to sample."""
     width, depth = (16, 3) if n_rows < 500 else (16, 4) if n_rows < 2000 else (32, 3)
@@ -33,9 +33,16 @@ def model_for(request: Request, features: Features, likelihood: Likelihood, n_ro
         features.n_plain, request.width or width, request.depth or depth, likelihood.n_out, features.ramps
     )
     if request.hyperprior:
-        return Model(network, likelihood, request.prior, request.hyperprior)
+        return Model(network, likelihood, request.prior, request.hyperprior, categories=features.spans)
     hyperprior = InverseGamma(0.5, float(np.clip(60 / n_rows, 0.02, 0.1)))
-    return Model(network, likelihood, request.prior, hyperprior, float(np.clip((n_rows / 500) ** 2, 1, 100)))
+    return Model(
+        network,
+        likelihood,
+        request.prior,
+        hyperprior,
+        float(np.clip((n_rows / 500) ** 2, 1, 100)),
+        features.spans,
+    )
 
 # %% ../../nbs/estimator/08_sampled_fit.ipynb #da770ec3
 WORK = 1.2e10  # the products of a weight and a row in one chain's exact steps

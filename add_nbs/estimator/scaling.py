@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['CELLS_PER_PIECE', 'mean_and_scale', 'learn_features', 'training_set']
 
-# %% ../../nbs/estimator/03_scaling.ipynb #1a8dfb37
-from collections.abc import Iterator
+# %% ../../nbs/estimator/03_scaling.ipynb #ce587fbb
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -47,15 +47,26 @@ def mean_and_scale(
         variance += shares[at] @ np.square(piece, out=piece)
     return mean * unit, np.where(np.ptp(ends, axis=0) > 4e-15 * largest, np.sqrt(variance) * unit, np.inf)
 
-# %% ../../nbs/estimator/03_scaling.ipynb #4bc15434
+# %% ../../nbs/estimator/03_scaling.ipynb #63e59541
 _ENOUGH_ROWS = 20_000  # to place the ramps
 
 
-def learn_features(x: np.ndarray, weights: np.ndarray, ramps: bool) -> Features:
-    """The scaling and the added inputs that suit these raw rows."""
+def learn_features(
+    x: np.ndarray,
+    weights: np.ndarray,
+    ramps: bool,
+    categories: Sequence[tuple[int, int]] = (),
+    groups: int = 0,
+) -> Features:
+    """The scaling and the added inputs that suit these raw rows. The last two arguments are as in `Features`."""
     (mean, scale), wild, numbers = mean_and_scale(x, weights), np.zeros(x.shape[1], bool), 0
-    ranges = np.array([tame_range(column) for column in x.T])
-    for j, (column, (low, high)) in enumerate(zip(x.T, ranges, strict=True)):
+    plain = ~np.isin(np.arange(x.shape[1]), [j for span in categories for j in range(*span)])
+    ranges = np.array(
+        [tame_range(column) if own else (0, 1) for column, own in zip(x.T, plain, strict=True)], float
+    )
+    scale[~plain] = 1
+    for j in np.flatnonzero(plain):
+        column, (low, high) = x[:, j], ranges[j]
         if column.min() < low or column.max() > high:
             wild[j], (mean[j], scale[j]) = True, mean_and_scale(column.clip(low, high), weights)
         if ((low < column) & (column < high)).any():
@@ -64,11 +75,13 @@ def learn_features(x: np.ndarray, weights: np.ndarray, ramps: bool) -> Features:
             scale[j] = high - low
     every = -(-len(x) // _ENOUGH_ROWS)
     columns = (
-        (np.r_[column[::every].clip(*ends), ends if every > 1 else []] - m) / s
-        for column, ends, m, s in zip(x.T, ranges, mean, scale, strict=True)
+        (np.r_[column[::every].clip(*ends), ends if every > 1 else []] - m) / s if own else np.zeros(1)
+        for column, ends, m, s, own in zip(x.T, ranges, mean, scale, plain, strict=True)
     )
-    features = Features(mean, scale, **added_inputs(columns, wild, ramps * ramps_allowed(len(x), numbers)))
-    features.box = features(torch.tensor(np.array([x.min(0), x.max(0)])))[:, : x.shape[1]]
+    added = added_inputs(columns, wild, ramps * ramps_allowed(len(x), numbers))
+    features = Features(mean, scale, **added, categories=categories, groups=groups)
+    ends = np.where(plain, [x.min(0), x.max(0)], [[0], [1]])
+    features.box = features(torch.tensor(ends))[:, : x.shape[1]]
     return features
 
 # %% ../../nbs/estimator/03_scaling.ipynb #65428bd5

@@ -49,7 +49,7 @@ def size_in_words(found: dict[str, Any], pruned: bool) -> str:
         f"with {small['n_parameters']:,} weights. Its {loss} should be within about {small['distance']:.1%} of the model's."
     )
 
-# %% ../../nbs/estimator/13_summary.ipynb #cf3e9ecd
+# %% ../../nbs/estimator/13_summary.ipynb #5ef2f3f5
 def _target(found: dict[str, Any], how: dict[str, Any]) -> list[str]:
     if "classes" in found:
         return [f"Classes: {_some([*map(str, found['classes'])])}."]
@@ -79,6 +79,11 @@ def in_words(found: dict[str, Any], how: dict[str, Any]) -> str:
             f"Inputs by relevance: {_some([f'{name} {value:.2f}' for name, value in ranked if value >= 0.01])}.",
             f"Hardly or not used: {_some([name for name, value in ranked if value < 0.01])}.",
             *_target(found, how),
+            *[
+                f"{found['groups']} groups have an effect of their own. Other rows are taken to be of new groups."
+            ]
+            * bool(found["groups"]),
+            *["It has been calibrated on other rows than these."] * found["calibrated"],
             *found["doubts"],
         ]
     )

@@ -57,22 +57,23 @@ class Plan:
 def _split(total: int, parts: int) -> np.ndarray:
     return np.diff(np.linspace(0, total, min(parts, total) + 1).round().astype(int))
 
-# %% ../../nbs/sampling/09_chains.ipynb #3706954e
+# %% ../../nbs/sampling/09_chains.ipynb #7b7882bd
 HELD = 1e6  # a precision
 
 
 def _first_values(model: Model, data: TrainingSet) -> np.ndarray:
     (tree, node, shaping), n_in = model.groups, model.network.n_in
     values, inputs = tree.start.copy(), node[:: model.network.shapes[0][1]][:n_in]
-    if n_in > min(len(data), 500) and len(set(inputs)) == n_in:
+    alone = np.bincount(inputs)[inputs] == 1  # the inputs that have a variance of their own
+    if alone.sum() > min(len(data), 500):
         y = data.y.reshape(len(data), -1).clip(-5, 5).mean(1, keepdims=True)
         y = data.y[:, None] == np.unique(data.y) if model.likelihood.name == "categorical" else y
         x, residuals = data.x[:, :n_in], data.weights[:, None] * (y - y.mean(0))
         squares = np.square(np.einsum("ri,rk->ik", x, residuals, dtype=float)).sum(1)
         if len(data) > n_in:  # enough rows to see a bend that has no slope
             squares += np.square(np.einsum("ri,ri,rk->ik", x, x, residuals, dtype=float)).sum(1)
-        strength = squares**3 + 1e-30
-        values[inputs] /= np.maximum(strength / strength.mean(), 0.01)
+        strength = squares[alone] ** 3 + 1e-30
+        values[inputs[alone]] /= np.maximum(strength / strength.mean(), 0.01)
     values[shaping:] = values[shaping:].clip(HELD)
     return values
 

@@ -31,7 +31,7 @@ class Groups(NamedTuple):
     node: np.ndarray  # for each weight, the node that is its precision
     shaping: int  # the nodes from this one on let the noise vary, or change its shape
 
-# %% ../../nbs/sampling/06_model.ipynb #0922a160
+# %% ../../nbs/sampling/06_model.ipynb #221ecaba
 @dataclass(frozen=True)
 class Model:
     """A network, its likelihood and its priors, for inputs and a target of about unit size."""
@@ -41,6 +41,7 @@ class Model:
     prior: str = "ard-add"
     hyperprior: HyperPrior = HYPERPRIOR
     firmness: float = 1.0  # the shape of the gamma prior on b, in the first and last layers of ARD-ADD
+    categories: tuple[tuple[int, int], ...] = ()  # spans of inputs that share one variance
 
     def __post_init__(self) -> None:
         require_choice("prior", self.prior, PRIORS)
@@ -65,7 +66,11 @@ class Model:
             own = ladder(rule, self.hyperprior)
             if rule == "ard-add" and (last or number == 0) and own.shared == [1.0]:
                 own = Ladder(own.top * self.firmness, [self.firmness], own.own)
-            nodes = tree.hang(own, rows, rows)[:, None]
+            owners = np.arange(rows)
+            for start, stop in self.categories if number == 0 else ():
+                owners[start:stop] = start
+            owners = np.unique(owners, return_inverse=True)[1]
+            nodes = tree.hang(own, owners.max() + 1, rows)[owners, None]
         return np.broadcast_to(nodes, (rows, columns)).copy()
 
     @cached_property

@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['MAX_COLUMNS', 'ISO_DATE', 'EXPECTED', 'DataWarning', 'listing', 'counted', 'checked_names', 'fold', 'match_names',
-           'find_columns', 'label', 'labels', 'is_a_label', 'typed_kind', 'kind_of', 'is_typed_as', 'values',
+           'hits', 'find_columns', 'label', 'labels', 'is_a_label', 'typed_kind', 'kind_of', 'is_typed_as', 'values',
            'checked_values', 'why_idle', 'idle_columns']
 
-# %% ../../nbs/internals/tables/01_columns.ipynb #5ef7b717
+# %% ../../nbs/internals/tables/01_columns.ipynb #dbee3cb2
 import re
 import unicodedata
 from collections import Counter
@@ -21,7 +21,6 @@ from ..errors import DataError, UserError
 from .dates import microseconds
 from .notation import clashes, draft_of, verdict
 from .text import MISSING, NUMBER, as_text, matches
-from .units import singular, units_of
 
 # %% ../../nbs/internals/tables/01_columns.ipynb #b176eb7f
 class DataWarning(UserWarning):
@@ -53,7 +52,7 @@ def checked_names(names: list[str]) -> list[str]:
         raise DataError(f"more than one column is named {listing(repeated)}: rename them")
     return names
 
-# %% ../../nbs/internals/tables/01_columns.ipynb #77089e39
+# %% ../../nbs/internals/tables/01_columns.ipynb #d3ef924e
 def fold(name: str) -> str:
     """A name without its letter case, spaces and underscores."""
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name)).casefold()
@@ -73,6 +72,11 @@ def match_names(wanted: Sequence[str], present: Sequence[str]) -> dict[str, list
         name: exact.get(name) or (loose.get(fold(name), []) if seekers[fold(name)] == 1 else [])
         for name in wanted
     }
+
+
+def hits(row: Sequence[object], expected: Sequence[str]) -> int:
+    """How many of the expected column names are in a row."""
+    return sum(map(bool, match_names(expected, [str(cell) for cell in row]).values())) if expected else 0
 
 
 def find_columns(wanted: Sequence[str], present: Sequence[str], known: Sequence[str] = ()) -> list[int]:
@@ -189,9 +193,9 @@ def checked_values(column: pd.Series, kind: str) -> np.ndarray:
         )
     return floats
 
-# %% ../../nbs/internals/tables/01_columns.ipynb #64c77ca5
+# %% ../../nbs/internals/tables/01_columns.ipynb #6ac0d33f
 _IDENTIFIER = re.compile(
-    r"(?i:(.*[\W_])?(id|uid|uuid)|id[\W_].*|index|idx|row[\W_]?(id|no|num|number|names?|index)?|no\.|#"
+    r"(?i:(.*[\W_])?(id|uid|uuid)|id[\W_].*"
     r"|unnamed: [\d.]+|x?\.\.\.\d+|level_0|__index_level_\d+__)|.*[a-z]I[Dd]"
 )
 
@@ -205,17 +209,18 @@ def why_idle(column: pd.Series, kind: str) -> str | None:
     if present.min() == present.max():  # a mark in some rows, and nothing in the rest, is still news
         return "it is constant" if cells.size - present.size < max(5, 0.05 * cells.size) else None
     if kind == "category":
-        distinct = present.max() + 1
-        if distinct == present.size >= 8 or distinct > max(20, present.size / 2):
+        rows = np.bincount(present)
+        if len(rows) == present.size >= 8 or (len(rows) > max(20, present.size / 2) and rows.max() < 5):
             return "its text hardly repeats, like an identifier"
     named = kind == "number" and _IDENTIFIER.fullmatch(str(column.name).strip())
     if named and (present % 1 == 0).all() and np.unique(present).size == present.size:
         return "it is an identifier"
     return None
 
-# %% ../../nbs/internals/tables/01_columns.ipynb #ab30bed4
+# %% ../../nbs/internals/tables/01_columns.ipynb #32142375
 _COUNTER = re.compile(
-    r"X(\.\d+)?|(?i:(x|v|var|field|column ?)1|_c0|_n_|№|n[°º]"
+    r"X(\.\d+)?|(?i:(x|v|var|field|column ?)1|index|idx|row[\W_]?(no|num|number|names?|index)?|#"
+    r"|_c0|_n_|№|n[°º]"
     r"|(s|sl|sr|serial|lfd|line|record|case)?[\W_]*(no|nr|num|number)\.?"
     r"|obs|observation|serial|line|record|zeile|ligne|fila|riga|lp\.?|序号)"
 )
@@ -228,17 +233,14 @@ def _numbers_the_rows(column: pd.Series, names: pd.Index) -> bool:
     if name[-1] in "01" and any(f"{name[:-1]}{int(name[-1]) + step}" in names for step in (-1, 1)):
         return False
     floats = values(column, "number")[0]
-    run = 0 <= floats.min() <= 10 and floats.max() <= 2 * len(floats)
-    return bool(run and (floats % 1 == 0).all() and column.is_unique)
+    run = 0 <= floats.min() <= 10 and floats.max() <= 2 * len(floats) and (np.diff(floats) > 0).all()
+    follows = (
+        column.index.dtype.kind in "iu" and np.ptp(floats - column.index) == 0
+    )  # the rows were shuffled since
+    return bool((run or follows) and (floats % 1 == 0).all())
 
-# %% ../../nbs/internals/tables/01_columns.ipynb #de8019db
+# %% ../../nbs/internals/tables/01_columns.ipynb #594f4c7f
 def _dropped(column: pd.Series, reason: str) -> str:
-    if "hardly repeats" in reason:
-        sample = column.iloc[:1000].dropna().astype(object)
-        units = units_of(as_text(sample))
-        names = list(dict.fromkeys(singular(" ".join(pair).strip()) for pair in units))
-        if 1 < len(names) <= 6 and max(map(len, names)) > 1 and units.total() > 0.8 * len(sample):
-            reason = f"its numbers are in several units, {listing(names)}, so convert them to one"
     example = [label(cell, True) for cell in column.dropna().iloc[:1]]
     return f"Dropped {column.name!r}: {reason}{f' (first: {listing(example)})' * bool(example)}."
 

@@ -20,8 +20,14 @@ import pyarrow as pa
 
 from .text import Readings, matches, pc, replaced
 
-# %% ../../nbs/internals/tables/10_dates.ipynb #097b456b
+# %% ../../nbs/internals/tables/10_dates.ipynb #f79ebd79
 LANGUAGES = ("en", "de", "fr", "es", "it", "pt", "nl", "sv", "da", "nb", "pl", "ru", "tr", "id")
+
+
+def _lower(text: str) -> str:
+    return (
+        text.replace("\u0130", "i").lower().replace("\u0131", "i")
+    )  # Turkish has an i with a dot and one without
 
 
 @cache
@@ -31,11 +37,11 @@ def _names() -> tuple[dict[str, int], set[str]]:
     months, weekdays = {"sept": 9, "mrz": 3}, set()
     forms: Any = product(("wide", "abbreviated"), ("format", "stand-alone"), LANGUAGES)
     for form in forms:
-        months |= {name.lower().strip("."): number for number, name in dates.get_month_names(*form).items()}
-        weekdays |= {name.lower().strip(".") for name in dates.get_day_names(*form).values()}
+        months |= {_lower(name).strip("."): number for number, name in dates.get_month_names(*form).items()}
+        weekdays |= {_lower(name).strip(".") for name in dates.get_day_names(*form).values()}
     return months, weekdays | {"tues", "thur", "thurs"}
 
-# %% ../../nbs/internals/tables/10_dates.ipynb #5f83f35b
+# %% ../../nbs/internals/tables/10_dates.ipynb #12926497
 _FILLERS = {"st", "nd", "rd", "th", "of", "de", "del", "er", "г"}
 
 
@@ -53,7 +59,7 @@ def _without_weekday(day: str) -> str:
 
 def _tidied(day: str) -> str:
     """A day in one of the spellings that the formats know, or "" if it is none."""
-    day = re.sub(r"[年년] ?|[月월] ?(?=\d)|(?<=^\d{4})m(?=\d\d$)", "-", day.lower()).rstrip("月日월일")
+    day = re.sub(r"[年년] ?|[月월] ?(?=\d)|(?<=^\d{4})m(?=\d\d$)", "-", _lower(day)).rstrip("月日월일")
     day = _without_weekday(day)
     if re.fullmatch(r"[\d./-]+", plain := day.replace(". ", ".").rstrip(".")):
         month = re.fullmatch(r"(19|20)\d\d[/-]\d\d|\d\d?[./-](19|20)\d\d", plain)

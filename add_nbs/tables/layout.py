@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CELLS_PER_PIECE', 'find_header', 'Cells']
 
-# %% ../../nbs/internals/tables/03_layout.ipynb #dbb4e31b
+# %% ../../nbs/internals/tables/03_layout.ipynb #bdaab76c
 import re
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -18,7 +18,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ..errors import DataError
-from .columns import checked_names, counted, listing
+from .columns import checked_names, counted, hits, listing
 from .records import parquet_frames, whole_frame
 from add_nbs.tables.sources import (
     Options,
@@ -26,11 +26,10 @@ from add_nbs.tables.sources import (
     file_format,
     find_encoding,
     find_separator,
-    hits,
     text_rows,
-    workbook_rows,
 )
-from .text import NUMBER
+from .text import MISSING_VALUE, NUMBER
+from .workbooks import workbook_rows
 
 # %% ../../nbs/internals/tables/03_layout.ipynb #5484c31a
 def _filled(row: Sequence[Any]) -> set[int]:
@@ -127,26 +126,54 @@ def _lacks_first_name(header: list[str], rows: list[list[Any]], separator: str |
     longer = all(len(row) == len(header) + 1 and row[0].isdecimal() for row in rows)
     return longer and any(row[-1].strip() for row in rows) and len({row[0] for row in rows}) == len(rows)
 
-# %% ../../nbs/internals/tables/03_layout.ipynb #a159e2bb
+# %% ../../nbs/internals/tables/03_layout.ipynb #a1208f84
+def _holds_units(row: list[Any], below: list[list[Any]]) -> bool:
+    """Whether a row has no number, and words in two or more columns that have only numbers below it."""
+
+    def is_number(cell: Any) -> bool:
+        return bool(re.fullmatch(r"[+-]?[\d.,' ]*\d(?:[eE][+-]?\d+)?", str(cell).strip()))
+
+    def has_numbers(i: int) -> bool:
+        cells = [
+            other[i]
+            for other in below
+            if i < len(other) and str(other[i]).strip().lower() not in MISSING_VALUE
+        ]
+        return bool(cells) and all(map(is_number, cells))
+
+    words = [
+        i
+        for i, cell in enumerate(row)
+        if str(cell).strip().lower() not in MISSING_VALUE and not re.match(r"\W*\d", str(cell))
+    ]
+    return not any(map(is_number, row)) and sum(map(has_numbers, words)) > 1
+
+
 def _only_data(
     rows: Iterable[tuple[int, list[Any]]], header: list[Any] | None, notes: list[str]
 ) -> Iterator[tuple[int, list[Any]]]:
     held: list[tuple[int, list[Any]]] = []
+    before: tuple[int, list[Any]] | None = None
     wide, repeats = len(header or ()) > 1, 0
     for number, row in rows:
         if wide and len(row) == 1 and re.search(r"[^\W\d]\S* +\S| [^\W\d]", str(row[0])):
             held.append((number, row))
         elif wide and row == header:
+            if held or (before and len(_filled(before[1])) == 1 < len(_filled(row)) - 1):
+                raise DataError(
+                    f"row {number} repeats the header below a title, so there is a second table. "
+                    "Make them one table, with the titles as a column, or leave rows out with --skip-rows."
+                )
             notes += [f"Skipped row {number}, and any later one that repeats the header."] * (not repeats)
             repeats += 1
         else:
             while held:
                 yield held.pop(0)
-            yield number, row
+            yield (before := (number, row))
     if held:
         notes.append(f"Skipped the text below the table, from row {held[0][0]}: {listing(held[0][1])}.")
 
-# %% ../../nbs/internals/tables/03_layout.ipynb #c3370e18
+# %% ../../nbs/internals/tables/03_layout.ipynb #7aa61259
 class Cells:
     """A table's cells as written, in pieces: DataFrames whose index is each row's number in the file."""
 
@@ -215,7 +242,17 @@ class Cells:
             checked_names(list(names.values()))
             if not self.separator and max(used, default=0) >= width:
                 self.notes.append("Ignored the cells to the right of the last named column.")
-            body = _only_data(chain(top[start:], rows), top[start - 1][1] if start else None, self.notes)
+            named = top[start - 1][1] if start else None
+            if (
+                start < len(top)
+                and top[start][1] != named
+                and _holds_units(top[start][1], [row for _, row in top[start + 1 :][:20]])
+            ):
+                number, units = top.pop(start)
+                self.notes.append(
+                    f"Skipped row {number}, which holds units and no numbers: {listing(filter(None, units), 4)}."
+                )
+            body = _only_data(chain(top[start:], rows), named, self.notes)
             size = max(1000, CELLS_PER_PIECE // width)
             while len(piece := _frame(islice(body, size), names, width, self.separator)):
                 yield piece

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parquet_frames', 'whole_frame']
 
-# %% ../../nbs/internals/tables/07_records.ipynb #be947205
+# %% ../../nbs/internals/tables/07_records.ipynb #22bc5a3e
 import io
 import json
 import re
@@ -17,8 +17,8 @@ import pandas as pd
 import pyarrow as pa
 
 from ..errors import DataError, UserError
-from .columns import checked_names
-from .sources import find_encoding, hits
+from .columns import checked_names, hits
+from .sources import find_encoding
 from .unpacking import unpacked
 
 # %% ../../nbs/internals/tables/07_records.ipynb #2b6183f1

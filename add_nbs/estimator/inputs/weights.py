@@ -15,12 +15,12 @@ from ...errors import UserError
 from ..distribution import PredictiveDistribution
 from ..draws import Draws
 
-# %% ../../../nbs/internals/core/17_row_weights.ipynb #adea2f6a
+# %% ../../../nbs/internals/core/17_row_weights.ipynb #549f9702
 _MOST_COUNT = 2**24  # single precision holds every whole number up to here
 
 
-def row_weights(sample_weight: Any, n_rows: int) -> tuple[np.ndarray, bool]:
-    """The weight of each row in training, and whether the given ones were relative."""
+def row_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
+    """The checked weight of each row."""
     try:
         weights = np.asarray(1 if sample_weight is None else sample_weight, dtype=float)
     except (TypeError, ValueError) as error:
@@ -36,9 +36,9 @@ def row_weights(sample_weight: Any, n_rows: int) -> tuple[np.ndarray, bool]:
     if weights.min() < 0 or not weights.any():
         raise UserError("sample_weight must not be negative, and the weights must not all be zero.")
     if not (weights % 1).any() and weights.max() <= _MOST_COUNT:
-        return np.ascontiguousarray(weights), False
+        return np.ascontiguousarray(weights)
     shares = weights / weights.max()
-    return (shares / shares[weights > 0].mean()).astype(np.float32).astype(float), True
+    return (shares / shares[weights > 0].mean()).astype(np.float32).astype(float)
 
 # %% ../../../nbs/internals/core/17_row_weights.ipynb #428f7939
 def for_unweighted_rows(draws: Draws, x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Draws:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_ROWS', 'MOST_POINTS', 'MOST_CLASSES', 'regression_checks', 'classification_checks', 'write_report']
 
-# %% ../../../nbs/internals/report/02_page.ipynb #988f864c
+# %% ../../../nbs/internals/report/02_page.ipynb #08f35bee
 import base64
 import warnings
 from collections import Counter
@@ -29,7 +29,7 @@ from add_nbs.estimator.report.pictures import (
     draw_predictions,
 )
 from ..summary import size_in_words
-from ..targets.several import in_order, no_signal
+from ..targets.several import columns_of, no_signal
 from ...files import write_atomically
 from ...style import PALETTE, render, style
 from ...tables.columns import DataWarning
@@ -305,15 +305,12 @@ a depth above 1, and a prior other than the horseshoe.</p></figure>{% endif %}
 </body></html>
 """
 
-# %% ../../../nbs/internals/report/02_page.ipynb #e16f51eb
+# %% ../../../nbs/internals/report/02_page.ipynb #25d849f5
 def _by_target(model: Any, y: Any) -> list[tuple[Any, Any]]:
     """Each estimator of one target, with its column of `y`."""
     if not hasattr(model, "estimators_"):
         return [(model, y)]
-    y, n = np.asarray(in_order(y, model.target_names_)), len(model.estimators_)
-    if y.shape[1:] != (n,):
-        raise UserError(f"The model has {n} targets, so y must be (rows, {n}). It has shape {y.shape}.")
-    return [*zip(model.estimators_, y.T, strict=True)]
+    return [*zip(model.estimators_, columns_of(y, model.target_names_), strict=True)]
 
 
 def _section(model: Any, X: Any, y: Any, scorer: Any, X_scored: Any, y_scored: Any) -> tuple[Any, ...]:

@@ -75,7 +75,7 @@ def _listed(names: Any) -> str:
         [n.item() if isinstance(n, np.generic) and n.dtype.kind != "M" else n for n in names], default=str
     )
 
-# %% ../../../nbs/engines/17_onnx.ipynb #845b2b7c
+# %% ../../../nbs/engines/17_onnx.ipynb #bf5aaa16
 OPSET = 18
 
 
@@ -130,7 +130,7 @@ def write_onnx(
     """
     graph = _Graph(targets)
     n_in, outputs = (
-        len(graph.targets[0].features.mean),
+        graph.targets[0].features.n_in,
         ["probabilities"] if graph.classifies else ["mean", "std"],
     )
     return write_module(path, graph, n_in, outputs, feature_names, classes, target_names)
