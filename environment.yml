@@ -35,6 +35,7 @@ dependencies:
   - ipykernel
   - jupyterlab
   - mypy
+  - statsmodels>=0.14
   - openpyxl>=3.1
   - pytest
   - pytest-xdist

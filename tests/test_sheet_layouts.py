@@ -92,11 +92,12 @@ def test_a_block_of_statistics_goes_whole(read):
         assert_array_equal(read(pd.concat([H, *footer])).frame.y, H.y)
 
 
-def test_subtotals_that_no_longer_add_up_get_a_remark(read):
+def test_subtotals_that_no_longer_add_up_stop_the_reading(read):
     parts = [part for city, rows in H.groupby("city") for part in (rows[1:], summary(rows, f"{city} Total"))]
     sheet = pd.concat(parts, ignore_index=True)
-    assert "Kept row 41 ('Hull Total'" in " ".join(read(sheet).notes)
-    with pytest.warns(DataWarning, match="Kept row 39 .*Hull Total"):
+    with pytest.raises(UserError, match="row 41 .'Hull Total'.*--skip-rows 41,81,121"):
+        read(sheet)
+    with pytest.raises(UserError, match="row 39 .*Hull Total"):
         without_summary_rows(sheet[["city", "area"]], sheet.y, None)
 
 

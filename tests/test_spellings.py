@@ -78,7 +78,7 @@ def test_full_width_digits(read):
 
 def test_several_units_are_named_as_the_cause():
     frame = pd.DataFrame({"x": [f"{i} {'kg' if i % 2 else 'lb'}" for i in N], "z": N % 5})
-    with pytest.warns(DataWarning, match="Dropped 'x'.* several units, 'lb', 'kg'.*'0 lb'"):
+    with pytest.raises(UserError, match="'x' has numbers in several units, 'lb', 'kg'"):
         Encoder.fit(frame)
 
 
@@ -157,7 +157,7 @@ def test_a_year_in_front_needs_the_flag(read):
     table = read(cells, date_order="ymd")
     assert table.frame.x.tolist() == DAYS.tolist()
     encoder = Encoder([Rule("x", "date", [0.0])], [], table.notation)
-    assert encoder.transform(pd.DataFrame({"x": ["70-01-03"]})) == 2
+    assert encoder.transform(pd.DataFrame({"x": ["20-01-03"]})) == 18_264
 
 
 @pytest.mark.parametrize(
@@ -191,9 +191,9 @@ def test_a_label_that_looks_missing(read, classes, text):
 
 
 def test_a_dropped_class_is_quoted_and_the_flag_keeps_it(read):
-    columns = {"x": N, "y": ["present", "damaged", "missing"] * 8}
+    columns = {"x": N, "y": ["present", "damaged", "NA"] * 8}
     _, y, _, notes = split_table(read(columns), "y", None)
-    assert len(y) == 16 and "'missing' there. If that is a class, give --text 'y'" in notes[0]
+    assert len(y) == 16 and "'NA' there. If that is a class, give --text 'y'" in notes[0]
     assert split_table(read(columns, text=["y"]), "y", None)[1].tolist() == columns["y"]
 
 
@@ -308,9 +308,12 @@ def test_the_accounting_zero(read, form, zero):
 
 def test_a_doubtful_century_is_named(read):
     born = pd.date_range("1950-03-25", periods=24, freq="700D")
-    assert "to be in 2067" in " ".join(read({"x": born.strftime("%m/%d/%y")}).notes)
+    table = read({"x": born.strftime("%m/%d/%y")})
+    assert table.frame.x.tolist() == born.tolist() and "as 1922 to 2021" in " ".join(table.notes)
     for sure in (DAYS.strftime("%m/%d/%y"), (born + pd.DateOffset(years=70)).strftime("%m/%d/%Y")):
-        assert "to be in" not in " ".join(read({"x": sure}).notes)
+        assert "two digits" not in " ".join(read({"x": sure}).notes)
+    with pytest.raises(UserError, match="either century"):
+        read({"x": born[:9].strftime("%m/%d/%y")})
 
 
 def test_percentages_and_plain_numbers_are_not_mixed_silently():

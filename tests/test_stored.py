@@ -43,7 +43,7 @@ MODELS = sorted(HERE.glob("format-*/*.safetensors"))
 
 
 def test_every_format_has_samples():
-    assert {path.parent.name for path in MODELS} == {f"format-{n}" for n in range(1, 5)}
+    assert {path.parent.name for path in MODELS} == {f"format-{n}" for n in range(1, 6)}
 
 
 @pytest.mark.filterwarnings("ignore::add_nbs.tables.columns.DataWarning")
@@ -64,6 +64,12 @@ def test_a_model_file_opens_and_predicts_as_it_did(path, tmp_path):
             assert_allclose(getattr(dist, name)(expected["at"]), expected[name], atol=1e-3)
         x = torch.tensor(model.encoder_.transform(rows))
         assert_allclose(model.to_torch()(x), expected["mean"], atol=1e-5 * unit, rtol=1e-4)
+    if "compact" in expected:
+        small = model.compact()
+        assert_allclose(getattr(small, method.replace("_interval", ""))(rows), expected["compact"], atol=1e-6)
+        assert_allclose(
+            getattr(model, method)(rows, groups=expected["groups"]), expected["in_groups"], atol=1e-4
+        )
     assert holds(model.describe(), expected["described"]) and model.summary()
     for again in (load(model.save(tmp_path / "again")), pickle.loads(pickle.dumps(model))):
         assert_array_equal(getattr(again, method)(rows), predicted)

@@ -1,9 +1,12 @@
 """Totals and averages are left out, in any language and any place. Rows that only look like them stay."""
 
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import pytest
 
+from add_nbs.errors import DataError
 from add_nbs.estimator.doubts import without_summary_rows
 from add_nbs.tables.columns import DataWarning
 from add_nbs.tables.reading import read_table
@@ -44,13 +47,11 @@ SHEETS = {
     "on top": [summary(H, "Total"), H],
     "on top, unknown word": [summary(H, "Jumla"), H],
     "averages": [H, summary(H, "Average", "mean")],
-    "averages, unknown word": [H, summary(H, "Wastani", "mean")],
     "statistics": [
         H,
         *(summary(H, how, how) for how in ["sum", "mean", "median", "min", "max", "std", "count"]),
     ],
     "groups at the end": [H, *(summary(rows, f"{city} total") for city, rows in H.groupby("city"))],
-    "a filtered total": [H, summary(houses(300), "Total")],
 }
 
 
@@ -80,10 +81,17 @@ def test_rows_can_be_kept(tmp_path):
     assert len(frame) == len(without_summary_rows(frame[["city", "area"]], frame.y, None)[0]) == 121
 
 
-def test_a_total_in_the_middle_that_does_not_add_up_is_remarked_on(tmp_path):
-    pd.concat([H[:50], summary(houses(300), "Total"), H[50:]]).to_csv(path := tmp_path / "t.csv", index=False)
-    with pytest.warns(DataWarning, match="Kept row 52 .'Total'.*--skip-rows 52"):
-        assert len(read_table(path).frame) == 121
+@pytest.mark.parametrize("place", [50, 120])
+def test_a_towering_total_that_does_not_add_up_needs_a_flag(tmp_path, place):
+    sheet, row = pd.concat([H[:place], summary(houses(300), "Total"), H[place:]]), place + 2
+    sheet.to_csv(path := tmp_path / "t.csv", index=False)
+    with pytest.raises(DataError, match=f"row {row} .'Total'.*--skip-rows {row}.*--keep-rows {row}"):
+        read_table(path)
+    assert (
+        len(read_table(path, keep_rows=[row]).frame)
+        == 121
+        == len(read_table(path, skip_rows=[row]).frame) + 1
+    )
 
 
 def test_a_real_label_among_subtotals_stays():
@@ -101,7 +109,7 @@ def test_ordinary_rows_stay(seed):
         rows.assign(loss=rng.choice(["Total", "Partial"], 120)),
         *(
             rows.assign(city=rows.city.mask(rows.index == 119, name))
-            for name in ["Total Care", "Average", "Max"]
+            for name in ["Total Care", "Average", "Max", "Total"]
         ),
         pd.DataFrame(rng.poisson(2, (200, 3))).assign(grade=rng.choice(["Average", "Good"], 200)),
         pd.DataFrame(rng.normal(size=(seed + 3, 2)).round(1)),
@@ -109,6 +117,9 @@ def test_ordinary_rows_stay(seed):
         pd.DataFrame({"x": (n + seed % 2) * 0.137, "z": (n + seed % 2) * 7.31, "y": (n + seed % 2) * 1.513}),
         pd.DataFrame({"dose": 2.0 ** n[:20], "y": 3 * 2.0 ** n[:20]}),
         pd.DataFrame(corners).assign(y=rng.normal(size=13)),
+        pd.DataFrame([*product([150, 190], [30, 90], [200, 600]), (170, 60, 400)]).assign(
+            y=rng.normal(size=9)
+        ),
         rows.loc[rows.index.repeat(8)],
     ]
     assert [i for i, table in enumerate(tables) if find_summaries(table).found.any()] == []

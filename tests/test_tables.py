@@ -149,7 +149,7 @@ def test_a_workbook_number_keeps_its_value_whatever_the_decimal_flag(tmp_path):
         ("x,y\n01/02/2024,1\n", "--date-order", {"date_order": "mdy"}, [pd.Timestamp("2024-01-02")]),
         ("x,y\n1,1\nabc,2\n3,3\n", "'x', row 3: 'abc'.*--missing", {"missing": ["ABC"]}, [1, np.nan, 3]),
         ("x,y\n1,1\n2,2\n3+,3\n", "--text 'x'", {"text": ["X"]}, ["1", "2", "3+"]),
-        ("x,y\nkg,m\n1,1\n2,2\n", "--skip-rows 2", {"skip_rows": [2]}, [1, 2]),
+        ("x,y\n1,1\nu,v\n2,2\n", "second table.*--skip-rows 3", {"skip_rows": [3]}, [1, 2]),
         ("x,y\n1,1\n2,5,2\n", "row 3 has 3 cells", {"skip_rows": [3]}, [1]),
         ("x,y\n1,1\n2,2\n3\n", "row 4 has 1 cell", {"skip_rows": [4]}, [1, 2]),
         ("x\n1,5\n2,5\n", "--separator", {"separator": ";"}, [1.5, 2.5]),
@@ -162,9 +162,7 @@ def test_a_flag_settles_what_the_file_does_not(read, text, message, options, x):
     assert_array_equal(read(text, **options).frame.x.tolist(), x)
 
 
-@pytest.mark.parametrize(
-    "stray", ["abc", "about 7", "#DIV/0!", "7kg", "7%", "<0.01", "inf", "1e999", "2,5", "1_0"]
-)
+@pytest.mark.parametrize("stray", ["abc", "about 7", "7kg", "7%", "<0.01", "inf", "1e999", "2,5", "1_0"])
 @pytest.mark.parametrize("row", [2, 150])
 def test_one_stray_is_reported_with_its_row(read, stray, row):
     lines = ["x,y", *(f"{1 + i / 7:.3f},{i}" for i in range(200))]

@@ -176,7 +176,7 @@ def _all_or_nothing(out: Path | IO[str]) -> Iterator[IO[str]]:
     with open_atomically(out, "w", encoding="utf-8", newline="") as file:
         yield file
 
-# %% ../../nbs/internals/commands/03_predict_table.ipynb #df89a37a
+# %% ../../nbs/internals/commands/03_predict_table.ipynb #5a013a11
 def predict_table(
     model_file: Path,
     data: Path,
@@ -200,8 +200,10 @@ def predict_table(
     with _all_or_nothing(out) as file, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)
         writer = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",", lineterminator="\n")
-        for piece, data in _pieces(source, model):
-            added = _answers(model, piece, data, interpret, level) or dict.fromkeys(names, [""] * len(piece))
+        for piece, is_data in _pieces(source, model):
+            added = _answers(model, piece, is_data, interpret, level) or dict.fromkeys(
+                names, [""] * len(piece)
+            )
             if not n_rows:
                 writer.writerow(_header(list(piece.columns), names := list(added), source.notes))
             writer.writerows(

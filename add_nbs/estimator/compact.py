@@ -32,7 +32,7 @@ class SideBySide(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return torch.stack([network(x) for network in self.targets], -1)
 
-# %% ../../nbs/estimator/20_compact.ipynb #7cb24e6c
+# %% ../../nbs/estimator/20_compact.ipynb #ba0a28b9
 class CompactNetwork:
     """One plain relu network that predicts nearly what a fitted model does. `model.compact()` makes it.
 
@@ -47,12 +47,17 @@ class CompactNetwork:
     With several targets, `depth_`, `widths_`, `distance_` and `within_tolerance_` are lists.
     """
 
+    depth_: Any
+    widths_: Any
+    distance_: Any
+    within_tolerance_: Any
+
     def __init__(self, model: Any, found: list[Any]) -> None:
         parts, several = getattr(model, "estimators_", [model]), hasattr(model, "estimators_")
         self._networks = [PlainNetwork(own, part.draws_) for own, part in zip(found, parts, strict=True)]
         self._module = SideBySide(self._networks) if several else self._networks[0]
         self._reader, self._targets = Reader.of(model), [part.target_name_ for part in parts]
-        facts = [(len(own.widths), own.widths, own.distance, own.passes) for own in found]
+        facts: Any = [(len(own.widths), own.widths, own.distance, own.passes) for own in found]
         self.depth_, self.widths_, self.distance_, self.within_tolerance_ = (
             map(list, zip(*facts, strict=True)) if several else facts[0]
         )
@@ -111,5 +116,11 @@ class CompactNetwork:
             views = (network.reads >= len(network.columns)).tolist()
             inputs = [features[j] + " (log)" * view for j, view in zip(columns, views, strict=True)]
             outputs = [*map(str, getattr(self, "classes_", [target or "target"]))]
-            drawn.append((inputs, [layer.weight.numpy().T for layer in network.layers[::2]], outputs))
+            drawn.append(
+                (
+                    inputs,
+                    [layer.weight.numpy().T for layer in network.layers if isinstance(layer, nn.Linear)],
+                    outputs,
+                )
+            )
         return draw_units(drawn, named)

@@ -25,7 +25,7 @@ from ..sampling.network import Network
 from ..training.progress import progress_bar
 from ..training.schedules import TrainingSet
 
-# %% ../../nbs/estimator/08_sampled_fit.ipynb #9c2a8cbf
+# %% ../../nbs/estimator/08_sampled_fit.ipynb #68a2ffb9
 def model_for(request: Request, features: Features, likelihood: Likelihood, n_rows: int) -> Model:
     """The model to sample."""
     width, depth = (16, 3) if n_rows < 500 else (16, 4) if n_rows < 2000 else (32, 3)
@@ -34,7 +34,8 @@ def model_for(request: Request, features: Features, likelihood: Likelihood, n_ro
     )
     if request.hyperprior:
         return Model(network, likelihood, request.prior, request.hyperprior, categories=features.spans)
-    hyperprior = InverseGamma(0.5, float(np.clip(60 / n_rows, 0.02, 0.1)))
+    variance = 10 if isinstance(likelihood, Categorical) else 1
+    hyperprior = InverseGamma(0.5, variance * float(np.clip(60 / n_rows, 0.02, 0.1)))
     return Model(
         network,
         likelihood,

@@ -112,7 +112,7 @@ def _figures(row: int, x: np.ndarray, texts: list, plain: np.ndarray) -> np.ndar
 
 _STATISTICS = "sum", "mean", "std", "var", "sem", "count"
 
-# %% ../../nbs/internals/tables/11_summary_rows.ipynb #f55f4a3c
+# %% ../../nbs/internals/tables/11_summary_rows.ipynb #a66708e0
 class Summaries(NamedTuple):
     """Masks of the rows that summarise others, and of those that are called totals, and may be."""
 
@@ -142,7 +142,7 @@ def find_summaries(cells: pd.DataFrame, first: Sequence[str] = (), decimal: str 
     for row in np.flatnonzero(rare & ~found)[::-1][: max(10, min(100, 1_000_000 // len(x)))]:
         agree = abs(_figures(row, x, texts, ~rare & ~found) - x[row]) <= slack[row]
         found[row] = (
-            _evidence(agree, x[row], digits[row]) * (2 * agree.sum(1) >= np.isfinite(x[row]).sum())
+            _evidence(agree, x[row], digits[row]) * (2 * agree.sum(1) > np.isfinite(x[row]).sum())
         ).max() >= 3
     found &= ~labelled | (np.bincount(kinds, found) > sizes / 2)[kinds]
     towers = (abs(x) > 3 * np.nan_to_num(abs(x[~total & ~found])).max(0, initial=0)).sum(1) > (

@@ -58,7 +58,7 @@ def _ends(x: np.ndarray) -> np.ndarray:
         x = np.vstack([folded.min(0).reshape(256, -1), folded.max(0).reshape(256, -1), x[-256:]])
     return np.array([x.min(0), x.max(0)])
 
-# %% ../../../nbs/internals/core/20_reader.ipynb #2ce4fc77
+# %% ../../../nbs/internals/core/20_reader.ipynb #2a18b0b1
 class Reader(BaseEstimator):
     """Turns a user's rows into numbers, as it did the training rows."""
 
@@ -66,13 +66,13 @@ class Reader(BaseEstimator):
     _kept_means: np.ndarray
 
     @classmethod
-    def of(cls, model: "Reader") -> "Reader":
+    def of(cls, model: "Reader") -> Any:
         """One that reads as `model` does, and holds nothing else of it."""
         reader, names = (
             cls(),
             ("encoder_", "n_features_in_", "feature_names_in_", "input_range_", "relevance_"),
         )
-        vars(reader).update({name: value for name, value in vars(model).items() if name in names})
+        reader.__dict__.update({name: value for name, value in vars(model).items() if name in names})
         reader._kept_means = model._means()
         return reader
 

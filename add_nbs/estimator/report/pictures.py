@@ -128,7 +128,7 @@ def draw_effect(sweep: Sweep, bands: np.ndarray, limits: tuple[float, float], cl
     _effect(ax, sweep, bands, limits, classes)
     return figure
 
-# %% ../../../nbs/internals/report/01_pictures.ipynb #e1cc3bb6
+# %% ../../../nbs/internals/report/01_pictures.ipynb #2da57ce1
 def _name(text: object, most: int = 24) -> str:
     text = " ".join(str(text).split())
     return (text if len(text) <= most else text[: most - 1] + "…").replace("$", r"\$")
@@ -148,7 +148,7 @@ def _categories(ax: Any, sweep: Sweep, bands: np.ndarray, limits: tuple[float, f
 
 def draw_effects(targets: Sequence[tuple[Any, list, list, tuple[float, float]]]) -> Figure:
     """For each target its name, and what `main_effects` gives."""
-    cells = [
+    cells: list[Any] = [
         (target, *effect, labels, limits) for target, found, labels, limits in targets for effect in found
     ]
     columns = int(np.clip(len(cells), 1, 3))

@@ -58,7 +58,7 @@ def spiral(omega: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
     angle = omega * np.pi * abs(u) / 2
     return u[:, None] * np.c_[np.cos(angle), np.sin(angle)] + 0.02 * rng.normal(size=(len(t), 2)), (t > 0) * 1
 
-# %% ../../../nbs/results/accuracy/12_size_problems.ipynb #65c3a86e
+# %% ../../../nbs/results/accuracy/12_size_problems.ipynb #ec6dba2a
 SHAPES, DECAYS = [(2,), (8,), (32,), (8, 8), (16, 16), (32, 32)], [1e-5, 3e-4, 1e-2]
 
 
@@ -83,7 +83,7 @@ def cross_validated(x: np.ndarray, y: np.ndarray, steps: int, seed: int) -> dict
     """The best decay of each shape, with the best shape first."""
     errors = dict.fromkeys(product(SHAPES, DECAYS), 0.0)
     for (train, test), choice in product(KFold(3, shuffle=True, random_state=0).split(x), errors):
-        net = plain(x[train], y[train], *choice, steps, seed)
+        net = plain(x[train], y[train], choice[0], choice[1], steps, seed)
         errors[choice] += np.square(net.streams(x[test])[-1][:, 0] - y[test]).sum()
     best: dict[tuple[int, ...], float] = {}
     for shape, decay in sorted(errors, key=errors.__getitem__):
