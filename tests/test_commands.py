@@ -113,9 +113,11 @@ def test_json_is_all_that_goes_to_standard_output(run, fit):
 
 def test_held_out_rows_are_not_trained_on(fit, monkeypatch):
     seen, scored, train, predict = [], [], BNNRegressor.fit, BNNRegressor.predict_dist
-    monkeypatch.setattr(BNNRegressor, "fit", lambda m, X, y: seen.append(set(X.index)) or train(m, X, y))
     monkeypatch.setattr(
-        BNNRegressor, "predict_dist", lambda m, X: scored.append(set(X.index)) or predict(m, X)
+        BNNRegressor, "fit", lambda m, X, y, groups: seen.append(set(X.index)) or train(m, X, y)
+    )
+    monkeypatch.setattr(
+        BNNRegressor, "predict_dist", lambda m, X, groups: scored.append(set(X.index)) or predict(m, X)
     )
     fit(houses())
     assert scored[0] and not scored[0] & seen[0] and scored[0] | seen[0] == seen[1]
@@ -237,7 +239,7 @@ def test_a_model_fitted_on_an_array(run, predict):
     model = BNNRegressor(depth=1, width=4, members=1, steps=50).fit(frame.to_numpy(), frame["size"])
     model.save("bare")
     assert_allclose(predict(frame, model="bare")[0]["mean"], model.predict(frame.to_numpy()))
-    assert "'size': predictions and intervals are unreliable" in predict(100 * frame, model="bare")[1]
+    assert "'x0': predictions and intervals are unreliable" in predict(100 * frame, model="bare")[1]
     assert "2 columns, in order" in run("predict", "bare", "houses.csv", status=1).err
     assert run("summary", "bare").out.strip() == model.summary()
 
@@ -296,7 +298,8 @@ def test_a_last_row_of_totals_gets_no_prediction(predict, name):
     frame = houses()
     figures = frame[["size", "price"]].agg("sum" if name == "Total" else "mean").round(2)
     answers, err = predict(pd.concat([frame, pd.DataFrame([{"sold": name, **figures}])]))
-    assert answers["mean"].equals(predict(frame)[0]["mean"]) and "Skipped row 62" in err and name in err
+    assert answers["mean"][:-1].equals(predict(frame)[0]["mean"]) and np.isnan(answers["mean"].iloc[-1])
+    assert "No prediction for row 62" in err and name in err
 
 
 def test_a_column_that_is_not_used_may_be_absent(predict):

@@ -97,7 +97,8 @@ def test_a_smaller_tolerance_gives_a_nearer_and_larger_network(models):
     loose, tight = (models["one"].compact(X[OLD], tolerance) for tolerance in (0.5, 0.005))
     gaps = [np.std(each.predict(X[NEW]) - models["one"].predict(X[NEW])) for each in (loose, tight)]
     assert gaps[1] < gaps[0] and tight.n_parameters_ > loose.n_parameters_
-    assert_allclose(np.hypot(1, gaps[1] / 0.2) - 1, tight.distance_, rtol=0.5)
+    error = np.sqrt(np.mean(models["one"].predict_dist(X[NEW]).std ** 2))
+    assert_allclose(np.hypot(1, gaps[1] / error) - 1, tight.distance_, rtol=0.5)
 
 
 def test_no_size_is_claimed_when_no_network_is_near_enough(monkeypatch):

@@ -16,12 +16,12 @@ def split(tmp_path, lines):
     return *parts, table.notes + notes
 
 
-@pytest.mark.parametrize("footer, rows", [([], "22"), (["Rest,1,19"], "22-23")])
-def test_a_row_of_totals_is_skipped_or_if_coarsely_rounded_refused(tmp_path, footer, rows):
+@pytest.mark.parametrize("footer", [[], ["Rest,1,19"]])
+def test_a_row_of_totals_is_skipped_or_if_coarsely_rounded_refused(tmp_path, footer):
     lines = ["name,x,y", *(f"n{i},{i % 3},{1000 + 100 * i + i % 2}" for i in range(20))]
     assert len(split(tmp_path, [*lines, "large,1,50000"])[1]) == 21
     assert len(split(tmp_path, [*lines, "Shops,1,39010", *footer])[1]) == 20 + len(footer)
-    with pytest.raises(DataError, match=f"--skip-rows {rows}$"):
+    with pytest.raises(DataError, match="--skip-rows 22.*--keep-rows 22"):
         split(tmp_path, [*lines, "Shops,1,39000", *footer])
 
 

@@ -244,7 +244,7 @@ def test_bad_files_get_clear_errors(tmp_path):
         "cut short": content[: len(content) // 2],
         "not an add-nbs model, or": pickle.dumps("hello"),
         "but not an add-nbs model": safetensors.torch.save({"w": torch.ones(1)}),
-        "Upgrade add-nbs": content.replace(b'"version":"4"', b'"version":"5"'),
+        "Upgrade add-nbs": content.replace(b'"version":"5"', b'"version":"6"'),
         "checksum": content.replace(b"regression", b"regrassion"),
         "damaged": b"",
     }

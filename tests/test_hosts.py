@@ -274,15 +274,9 @@ def test_relative_weights_have_no_scale(kind):
 
 
 @BOTH
-def test_whole_weights_are_more_evidence(settings):
-    once, often = (BNNRegressor(**settings | dict(noise=0.5, steps=2000)).fit(X, Y, w) for w in (1, 25))
-    assert often.predict_dist(X).model_std.mean() < 0.7 * once.predict_dist(X).model_std.mean()
-
-
-def test_very_heavy_rows_are_fitted_and_doubted():
-    with pytest.warns(DataWarning, match="times on average"):
-        model = BNNRegressor(depth=2, width=8, members=1, steps=1000, random_state=0).fit(X, Y, 10**6)
-    assert model.score(X, Y) > 0.9
+def test_whole_weights_on_measured_rows_are_no_more_evidence(settings):
+    once, often = (BNNRegressor(**settings).fit(X, Y, w) for w in (1, 10**6))
+    assert_equal(often.predict_interval(X), once.predict_interval(X))
 
 
 @BOTH

@@ -101,7 +101,7 @@ def test_scores_come_from_the_scoring_model_and_its_rows(write, fitted):
 
 
 def test_a_million_training_rows_are_sampled_and_named_as_such(write, fitted):
-    assert "a random 5,000 of the 1,000,000 training rows" in write(fitted, *numbers(1_000_000)).text
+    assert "a random 5,000 of the 1,000,000 rows that were given" in write(fitted, *numbers(1_000_000)).text
 
 
 def test_every_one_of_a_thousand_columns_is_listed(write):

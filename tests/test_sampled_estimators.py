@@ -149,9 +149,7 @@ def test_repeated_rows_are_warned_of_but_not_rows_that_repeat_by_chance():
         short(BNNClassifier, steps=1000).fit(X > 0, Y > 0)
 
 
-def test_heavy_weights_wild_values_and_a_handful_of_rows_are_doubted():
-    with pytest.warns(DataWarning, match="3 times on average"):
-        short().fit(X, Y, sample_weight=3)
+def test_wild_values_and_a_handful_of_rows_are_doubted():
     frame, here = pd.DataFrame(X, columns=["a", "b", "c"]), np.arange(100) == 40
     with pytest.warns(DataWarning) as said:
         short().fit(

@@ -19,10 +19,10 @@ from sklearn.metrics import log_loss, r2_score
 
 from add_nbs import BNNClassifier, BNNRegressor, load
 from add_nbs.cli import main
-from add_nbs.commands import report
 from add_nbs.commands.fit_table import held_out_rows, score
 from add_nbs.errors import UserError
 from add_nbs.estimator import sampled_fit
+from add_nbs.estimator.report import page as report
 from add_nbs.tables.columns import DataWarning
 
 TINY = dict(depth=1, width=6, members=1, steps=300, learning_rate=0.03, noise="constant", random_state=0)

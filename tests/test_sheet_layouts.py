@@ -10,7 +10,6 @@ from test_summary_rows import houses, summary
 from add_nbs import BNNClassifier
 from add_nbs.errors import UserError
 from add_nbs.estimator.doubts import without_summary_rows
-from add_nbs.tables.columns import DataWarning
 from add_nbs.tables.reading import read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::add_nbs.tables.columns.DataWarning")

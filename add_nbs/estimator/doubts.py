@@ -29,7 +29,7 @@ def copied_rows(copies: int, n_rows: int) -> list[str]:
     )
     return [remark] * (copies > n_rows / 10)
 
-# %% ../../nbs/estimator/19_doubts.ipynb #e54ef51a
+# %% ../../nbs/estimator/19_doubts.ipynb #d6f3ca5c
 def without_summary_rows(X: Any, y: Any, *others: Any) -> tuple[Any, ...]:
     """The arguments of a fit, less the rows of a DataFrame that are totals or averages of other rows."""
     try:
@@ -49,7 +49,7 @@ def without_summary_rows(X: Any, y: Any, *others: Any) -> tuple[Any, ...]:
     )
     if (rows := find_summaries(table)).doubtful.any():
         raise DataError(
-            f"{described(table, rows.doubtful)} is called a total and is far above the other rows, but is not their sum. "
+            f"{described(table, rows.doubtful)} looks like a total, but is not exactly the sum of other rows. "
             'If it is a total, drop it. If it is data, set X.attrs["keep_rows"] = True.'
         )
     if not rows.found.any():

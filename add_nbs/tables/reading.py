@@ -276,7 +276,7 @@ class Interpreter(_Remarks):
             )
         return values
 
-# %% ../../nbs/internals/tables/05_reading.ipynb #88904c1c
+# %% ../../nbs/internals/tables/05_reading.ipynb #bc42533a
 def summary_rows(cells: pd.DataFrame, source: Cells, first: Sequence[str] = ()) -> Summaries:
     """The rows of a file's cells that summarise others, unless its options keep them."""
     decimal = source.options.decimal or ("comma" if source.separator == ";" else "point")
@@ -289,7 +289,7 @@ def _without_summaries(cells: pd.DataFrame, source: Cells, first: Sequence[str])
     if doubtful.any():
         rows = ",".join(map(str, cells.index[doubtful][:20]))
         raise DataError(
-            f"{described(cells, doubtful)} is called a total and is far above the other rows, but is not their sum. "
+            f"{described(cells, doubtful)} looks like a total, but is not exactly the sum of other rows. "
             f"If it is a total, give --skip-rows {rows}. If it is data, give --keep-rows {rows}."
         )
     if found.any():

@@ -112,9 +112,9 @@ def _figures(row: int, x: np.ndarray, texts: list, plain: np.ndarray) -> np.ndar
 
 _STATISTICS = "sum", "mean", "std", "var", "sem", "count"
 
-# %% ../../nbs/internals/tables/11_summary_rows.ipynb #a66708e0
+# %% ../../nbs/internals/tables/11_summary_rows.ipynb #a5f663ec
 class Summaries(NamedTuple):
-    """Masks of the rows that summarise others, and of those that are called totals, and may be."""
+    """Masks of the rows that summarise others, and of those that may."""
 
     found: np.ndarray
     doubtful: np.ndarray
@@ -148,7 +148,13 @@ def find_summaries(cells: pd.DataFrame, first: Sequence[str] = (), decimal: str 
     towers = (abs(x) > 3 * np.nan_to_num(abs(x[~total & ~found])).max(0, initial=0)).sum(1) > (
         ~np.isnan(x)
     ).sum(1) / 2
-    return Summaries(found, total & rare & ~found & towers & (len(x) > 10))
+    doubtful = total & rare & towers & (len(x) > 10)
+    for row in range(max(5, len(x) - 3), len(x)):
+        above = np.nan_to_num(x[:row][~found[:row]])
+        doubtful[row] |= (
+            np.isclose(x[row], above.sum(0), 1e-3, 0) & (abs(x[row]) > 3 * abs(above).max(0, initial=0))
+        ).any()
+    return Summaries(found, doubtful & ~found)
 
 
 def described(cells: pd.DataFrame, rows: np.ndarray) -> str:

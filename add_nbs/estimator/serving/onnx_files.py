@@ -75,7 +75,7 @@ def _listed(names: Any) -> str:
         [n.item() if isinstance(n, np.generic) and n.dtype.kind != "M" else n for n in names], default=str
     )
 
-# %% ../../../nbs/engines/17_onnx.ipynb #bf5aaa16
+# %% ../../../nbs/engines/17_onnx.ipynb #85d71db4
 OPSET = 18
 
 
@@ -114,7 +114,9 @@ def write_module(
     program.model.metadata_props.update(
         {key: _listed(value) for key, value in names.items() if value is not None}
     )
-    return write_atomically(path, program.model_proto.SerializeToString())
+    proto = program.model_proto
+    del proto.graph.value_info[:]  # the shapes in between, which a runtime works out itself
+    return write_atomically(path, proto.SerializeToString())
 
 
 def write_onnx(
