@@ -41,14 +41,14 @@ def gap_split(X: np.ndarray, column: int) -> tuple[np.ndarray, np.ndarray]:
     end = len(X) - third - (len(X) == 1599)
     return np.r_[order[:third], order[end:]], order[third:end]
 
-# %% ../../../nbs/results/accuracy/09_gaps.ipynb #95b34d44
+# %% ../../../nbs/results/accuracy/09_gaps.ipynb #635b0184
 def fit_gap(job: Job) -> list[Outcome]:
     """Fit the default regressor outside each gap, and score it inside."""
     assert job.table is not None
     (X, y), outcomes = job.table, []
     for fit in job.fits:
         train, test = gap_split(X, fit["split"])
-        model = BNNRegressor(steps=fit["steps"] or "auto", random_state=fit.seed() % 2**31)
+        model = BNNRegressor(steps=fit["steps"] or "auto", prune=False, random_state=fit.seed() % 2**31)
         with warnings.catch_warnings(action="ignore", category=DataWarning):
             dist = model.fit(X[train], y[train]).predict_dist(X[test])
         truth, (lower, upper) = y[test], dist.interval(0.9)
