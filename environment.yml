@@ -58,4 +58,5 @@ dependencies:
       - onnxscript
       - python-calamine>=0.11
       - pytabkit>=1.8  # for RealMLP, a peer in real-tables
+      - torch-pruning>=1.6
       - triton>=3.6; sys_platform == 'linux'  # for the GPU kernels, and their tests on the CPU

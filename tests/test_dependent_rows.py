@@ -53,6 +53,10 @@ def test_intervals_hold_at_known_sites_and_at_new_ones(as_column, tmp_path):
     assert model.predict_dist(X[known], **given(known)).std.mean() < 1.3
     mean, std = model.predict(X[new], return_std=True)
     assert_array_equal(mean, model.predict(X[new], **given(new)))
+    if as_column:
+        assert_array_equal(mean, model.predict(X[new].assign(site=None)))
+    else:
+        assert_array_equal(*(model.predict(X[known], groups=g[known]) for g in (site, site.str.upper())))
     assert np.mean(abs(model.compact().predict(X[new]) - mean)) < 0.7
     session = onnxruntime.InferenceSession(model.to_onnx(tmp_path / "model.onnx"))
     assert_allclose(session.run(None, {"x": model.encoder_.transform(X[new])}), [mean, std], atol=1e-3)
@@ -74,6 +78,7 @@ def test_bad_groups_are_refused():
         (site[:5], "each of the 80"),
         (site.mask(site.index == 7), "row 7"),
         ([1] * 80, "one label"),
+        (range(80), "No two rows"),
     ]:
         with pytest.raises(UserError, match=message):
             short().fit(X, y, groups=groups)
@@ -208,7 +213,7 @@ def test_the_command_scores_on_the_latest_rows_and_calibrates_to_them(fit, tmp_p
     )
     timed = fit(past, "--time day")
     assert timed["held_out"] == found["latest"] and timed["calibrated"] and timed["rows"] == 500
-    assert coverage(load(tmp_path / "m"), future, future["y"]) > 0.85
+    assert 0.85 < coverage(load(tmp_path / "m"), future[:100], future["y"][:100]) < 0.99
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch")

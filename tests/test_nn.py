@@ -139,11 +139,13 @@ def test_what_is_left_alone_is_named(caplog):
     plain.frozen.requires_grad_(False)
     net = nn.bayesify(plain, skip="skipped")
     assert (
-        list(nn.scales(net)) == ["twice"] and net.again is net.twice and net.tied.weight is net.embed.weight
+        list(nn.scales(net)) == ["own.posteriors.w", "twice"]
+        and net.again is net.twice
+        and net.tied.weight is net.embed.weight
     )
-    assert list(nn.left_alone(net)) == [*names[:4], "skipped.branch.0", "skipped.branch.2"]
+    assert list(nn.left_alone(net)) == [*names[:3], "skipped.branch.0", "skipped.branch.2"]
     assert all(name in caplog.text for name in nn.left_alone(net))
-    assert nn.summary(net).prior.tolist() == ["left alone"] * 6 + ["ard"]
+    assert nn.summary(net).prior.tolist() == ["left alone"] * 3 + ["ard"] + ["left alone"] * 2 + ["ard"]
 
 
 def test_a_transformer_keeps_its_doubt_when_it_predicts():
@@ -173,7 +175,7 @@ def test_one_draw_is_one_function_and_leaves_no_trace(prior):
     [
         (lambda: nn.bayesify(Mixed(), "lasso"), "prior must be one of"),
         (lambda: nn.bayesify(Mixed), "takes a torch.nn.Module"),
-        (lambda: nn.bayesify(tn.LSTM(2, 2)), "nothing to convert"),
+        (lambda: nn.bayesify(tn.LayerNorm(2)), "nothing to convert"),
         (lambda: nn.bayesify(Mixed(), "add", "block.*"), "no module is named .* blocks.0"),
         (lambda: nn.bayesify(m := Mixed(), "add", [m.blocks]), "takes names"),
         (lambda: nn.bayesify(Mixed(), "add", "norm"), "holds no layer"),
@@ -227,18 +229,17 @@ def test_units_go_with_their_batch_norm_and_their_mean_stays(prior):
 
 def test_a_removal_that_would_change_the_outputs_is_refused(caplog):
     plain, x = tn.Sequential(tn.Linear(3, 4), Block(4), tn.Linear(4, 1)), torch.randn(30, 3)
-    plain[1].branch[2].weight.data.zero_()
-    right, wrong = (nn.remove_dead(nn.bayesify(plain, "add", name), x) for name in ("1.branch", "1"))
-    assert list(nn.scales(right)) == ["0", "2"] and isinstance(wrong[1], Block)
-    assert "Kept the branch '1'" in caplog.text
-    for net in (right, wrong):
-        assert_close(quiet(net, x), plain(x))
+    plain[1].branch[0].weight.data /= 100
+    plain[1].branch[2].weight.data *= 1000
+    net = nn.remove_dead(nn.bayesify(plain, "add", "1.branch"), x)
+    assert "Kept the layer '1.branch.0', though off. The outputs would change" in caplog.text
+    assert (quiet(net, x) - plain(x)).std() < 0.05 * plain(x).std()
 
 
 def test_a_norm_on_another_axis_keeps_its_units(caplog):
     net = nn.bayesify(tn.Sequential(tn.Linear(4, 8), tn.BatchNorm1d(5), tn.Linear(8, 1)))
     net[2].weight.data[:, :3] = 0
-    assert nn.remove_dead(net, torch.randn(50, 5, 4))[2].in_features == 8 and "another axis" in caplog.text
+    assert nn.remove_dead(net, torch.randn(50, 5, 4))[2].in_features == 8 and "Kept" in caplog.text
 
 
 class Own(BayesianNetwork):

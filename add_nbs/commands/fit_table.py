@@ -199,7 +199,7 @@ def _listed(target: str | Sequence[str]) -> list[str]:
         raise UserError("there is no target: name at least one column")
     return names
 
-# %% ../../nbs/internals/commands/02_fit_table.ipynb #eb6f4c44
+# %% ../../nbs/internals/commands/02_fit_table.ipynb #e8071dfd
 @dataclass
 class _Trial:
     model: Any  # not yet fitted
@@ -249,10 +249,19 @@ class _Trial:
         if held.sum() < FEWEST_ROWS:
             return f"The model was not calibrated: that needs {FEWEST_ROWS} held-out rows."
         found = scoring._calibrations(self.X[held], self.y[held], self.groups_of(held), shifts=False)
-        model._calibrated([replace(one, shift=[0.0], moved=0.0) for one in found])
+        wider = np.zeros(len(found))  # by how much the final model's noise already exceeds the first one's
+        if model.task == "regression":
+            first, final = (
+                m.predict_dist(self.X[held], self.groups_of(held)).noise_std for m in (scoring, model)
+            )
+            wider += np.log(final.mean(0) / first.mean(0))
+        changes = zip(found, wider.tolist(), strict=True)
+        model._calibrated(
+            [replace(c, shift=[0.0], moved=0.0, log_factor=c.log_factor - w) for c, w in changes]
+        )
         return "The saved model was then calibrated to errors of that size."
 
-# %% ../../nbs/internals/commands/02_fit_table.ipynb #0e5fa635
+# %% ../../nbs/internals/commands/02_fit_table.ipynb #324af671
 @contextmanager
 def _quick_exit_after_ctrl_c() -> Iterator[None]:
     """Most of the wait after Ctrl-C is Python's last search for garbage among the libraries. Spare it that."""
@@ -291,12 +300,14 @@ def fit_table(
     if any(settings.get(name, "auto") != "auto" for name in ("likelihood", "bounds")):
         task = "regression"  # or small counts would be taken for classes
     expected = {fold(name): name for name in _listed(target)}  # a column that is named twice is refused later
+    reading = dict(reading or {})
+    if {*map(fold, filter(None, [group, time]))} & {*expected, *map(fold, reading.get("drop", ()))}:
+        raise UserError("--group and --time cannot name the target, or a column in --drop: choose another")
+    reading["text"] = [*reading.get("text", ()), *[group] * (group not in (None, time))]
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # the notes say the same
-        table = read_table(data, expect=list(expected.values()), **(reading or {}))
+        table = read_table(data, expect=list(expected.values()), **reading)
     columns = list(table.frame.columns)
     group, time = (name and columns[find_columns([name], columns)[0]] for name in (group, time))
-    if {*map(fold, filter(None, [group, time]))} & {*expected}:
-        raise UserError("--group and --time cannot name the target: choose another column")
     X, y, task, choices = split_table(table, target, task, group)
     groups = table.cells[group][X.index] if group else None
     held, which = held_out_rows(y, task, settings["random_state"]), ""

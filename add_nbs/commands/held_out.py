@@ -115,7 +115,7 @@ def _verdict(s: Mapping[str, float], which: str) -> str:
     text += " The linear model did as well or better." * (s[f"linear_{loss}"] <= s[loss])
     return text + " So few rows give only a rough guide." * (s["rows"] < 30)
 
-# %% ../../nbs/internals/commands/04_held_out.ipynb #e0ebd5d8
+# %% ../../nbs/internals/commands/04_held_out.ipynb #9e75350d
 def _no_better(s: Mapping[str, float], target: str) -> str:
     if s["gain"] > s["gain_standard_error"]:
         return ""
@@ -129,7 +129,7 @@ def _no_better(s: Mapping[str, float], target: str) -> str:
         f"The model predicts {target!r} no better than always guessing {guess}. "
         f"On {counted(int(s['rows']), 'held-out row')} its {both} for that guess{chance}. "
         "Do not rely on its predictions, or on the inputs that it finds relevant. "
-        "The columns may say little about the target, or there may be too few rows to tell."
+        "The columns may say little about the target, the rows may be too few to tell, or the held-out ones unlike the rest."
     )
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['em_step', 'kl', 'kl_weight', 'posterior_mean', 'one_draw', 'evaluating', 'draws', 'Supervised']
 
-# %% ../../nbs/converted/04_loops.ipynb #bab30c4e
+# %% ../../nbs/converted/04_loops.ipynb #3c2ee3e1
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .drawn_weights import WeightPosterior
 from .layers import BayesLayer
 from ..errors import UserError, require_count
 from ..networks.base import BayesianNetwork, Layer, Normal
@@ -44,10 +45,11 @@ def kl_weight(step: int, steps: int, warmup: float = 0.5, final: float = 1.0) ->
     """The KL term's weight at `step` of `steps`. It rises quadratically to `final`, over the share `warmup` of them."""
     return float(Schedule(steps, kl_weight=final, warmup=warmup).kl_weights(np.array(step)))
 
-# %% ../../nbs/converted/04_loops.ipynb #3bb1942b
+# %% ../../nbs/converted/04_loops.ipynb #45e0b93d
 @contextmanager
 def _holding(net: nn.Module, noise: Callable[[BayesLayer], list[Any]]) -> Iterator[None]:
-    before = {layer: layer.held for layer in _within(net, BayesLayer)}
+    layers = sorted(_within(net, BayesLayer), key=lambda layer: isinstance(layer, WeightPosterior))
+    before = {layer: layer.held for layer in layers}
     try:
         for layer in before:
             layer.held = noise(layer)

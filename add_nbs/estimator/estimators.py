@@ -111,7 +111,7 @@ def _usable_rows(
     stray = stray_targets(x, y, code) & ~np.isin(y, request.bounds or ())
     return numbers[~stray], doubts.stray_rows(y, stray, numbers)
 
-# %% ../../nbs/estimator/14_estimators.ipynb #514ab4db
+# %% ../../nbs/estimator/14_estimators.ipynb #03dc13fc
 class _BNN(Reader):
     """Bayesian networks that choose their own depth, width and inputs, drawn from one posterior.
 
@@ -464,6 +464,8 @@ class _BNN(Reader):
         """
         check_is_fitted(self)
         require_positive("tolerance", tolerance)
+        if tolerance >= 1 or np.isscalar(X):
+            raise UserError("Give rows and a share below 1, as in compact(X, tolerance=0.05) for 5%.")
         parts = getattr(self, "estimators_", [self])
         if X is None:
             if not parts[0]._compact or tolerance != parts[0]._compact.tolerance:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['with_new_categories', 'learn_groups', 'InGroups']
 
-# %% ../../nbs/estimator/21_random_effects.ipynb #b19c8198
+# %% ../../nbs/estimator/21_random_effects.ipynb #48db22a6
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,10 +15,10 @@ import torch
 
 from ..errors import UserError
 from .draws import Draws
-from .encoding import MAX_ADDED_CELLS, MAX_CATEGORIES
-from ..tables.columns import labels
+from .encoding import MAX_ADDED_CELLS, MAX_CATEGORIES, loosely, warn_of_cells
+from ..tables.columns import counted, labels, listing
 
-# %% ../../nbs/estimator/21_random_effects.ipynb #658c7ead
+# %% ../../nbs/estimator/21_random_effects.ipynb #6350c01d
 def with_new_categories(draws: Draws, rng: np.random.Generator) -> Draws:
     """The same draws, in each of which a category's indicators at 0 stand for a new category of its own."""
     net, theta, features = draws.network, draws.theta.clone(), draws.features
@@ -30,14 +30,15 @@ def with_new_categories(draws: Draws, rng: np.random.Generator) -> Draws:
         ranks = ((rng.permutation(len(theta)) + 0.5) / len(theta) * k).astype(int)
         each = torch.arange(len(theta))
         chosen, mean = rows[each, effects.argsort(1)[each, ranks]], rows.mean(1)
-        rows -= (mean + np.sqrt((k + 1) / max(k - 3, 1)) * (chosen - mean))[:, None]
+        rows -= (new := mean + np.sqrt((k + 1) / max(k - 3, 1)) * (chosen - mean))[:, None]
+        first[:, -1] += (1 - features.mean[start:stop].sum()) * new  # if a few rows had a gap
     return Draws(features, net, theta.float(), draws.likelihood)
 
-# %% ../../nbs/estimator/21_random_effects.ipynb #0a435506
+# %% ../../nbs/estimator/21_random_effects.ipynb #0281d011
 def _labelled(groups: Any, n_rows: int) -> tuple[np.ndarray, list[str]]:
     if np.shape(groups) not in ((n_rows,), (n_rows, 1)):
         raise UserError(
-            f"groups must have one label for each of the {n_rows:,} rows; got shape {np.shape(groups)}."
+            f"groups must have one label for each of the {n_rows:,} rows, as a column does; got shape {np.shape(groups)}."
         )
     return labels(pd.Series(np.ravel(groups), name="groups"), literal=True)
 
@@ -53,6 +54,8 @@ def learn_groups(groups: Any, n_rows: int) -> tuple[list[str], np.ndarray, np.nd
         raise UserError(
             "groups has only one label, so nothing can be learnt of how groups differ. Leave it out."
         )
+    if len(names) == n_rows:
+        raise UserError("No two rows are in one group, so groups has nothing to say. Leave it out.")
     sizes, room = np.bincount(codes), min(MAX_CATEGORIES, MAX_ADDED_CELLS // (4 * n_rows))
     kept = np.sort(np.argsort(-sizes, kind="stable")[: min(room, (sizes > 1).sum())])
     own = np.isin(codes, kept)
@@ -65,11 +68,17 @@ class InGroups:
 
     def __init__(self, x: Any, groups: Any, known: list[str], width: int) -> None:
         codes, names = _labelled(groups, len(x))
-        self.x, self.width, self.places = (
-            x,
-            width,
-            np.r_[pd.Index(known, object).get_indexer(names), -1][codes],
-        )
+        place = {loosely(name): i for i, name in enumerate(known)} | {name: i for i, name in enumerate(known)}
+        places = [place.get(name, place.get(loosely(name), -1)) for name in names]
+        self.x, self.width, self.places = x, width, np.array([*places, -1])[codes]
+        if (new := (self.places < 0) & (codes >= 0)).any():
+            unseen = listing(name for name, i in zip(names, places, strict=True) if i < 0)
+            warn_of_cells(
+                "groups",
+                "unseen",
+                new,
+                f"{counted(int(new.sum()), 'row')} taken to be of new groups ({unseen})",
+            )
 
     def __len__(self) -> int:
         return len(self.x)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# %% ../../nbs/estimator/24_recalibrated.ipynb #77b5b874
+# %% ../../nbs/estimator/24_recalibrated.ipynb #7759b069
 @dataclass(frozen=True)
 class Calibration:
     """A `shift` and a factor for the outputs, and then for each of `levels` the quantile that is `asked` for."""
@@ -30,7 +30,7 @@ class Calibration:
         if classifies:
             return f * log_factor.exp() + shift
         location, places = f[..., :1], torch.arange(2, f.shape[-1])
-        location = location.mean(0) + shift + log_factor.exp() * (location - location.mean(0))
+        location = location.mean(0) + shift + log_factor.clamp_max(0).exp() * (location - location.mean(0))
         return torch.cat(
             [location, f[..., 1:2] + log_factor, f[..., 2:] * (log_factor * (places % 3 == 2)).exp()], -1
         )

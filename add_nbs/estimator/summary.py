@@ -49,7 +49,7 @@ def size_in_words(found: dict[str, Any], pruned: bool) -> str:
         f"with {small['n_parameters']:,} weights. Its {loss} should be within about {small['distance']:.1%} of the model's."
     )
 
-# %% ../../nbs/estimator/13_summary.ipynb #5ef2f3f5
+# %% ../../nbs/estimator/13_summary.ipynb #4ff7f662
 def _target(found: dict[str, Any], how: dict[str, Any]) -> list[str]:
     if "classes" in found:
         return [f"Classes: {_some([*map(str, found['classes'])])}."]
@@ -83,7 +83,7 @@ def in_words(found: dict[str, Any], how: dict[str, Any]) -> str:
                 f"{found['groups']} groups have an effect of their own. Other rows are taken to be of new groups."
             ]
             * bool(found["groups"]),
-            *["It has been calibrated on other rows than these."] * found["calibrated"],
+            *["It was calibrated after the fit."] * found["calibrated"],
             *found["doubts"],
         ]
     )

@@ -126,9 +126,9 @@ def _lacks_first_name(header: list[str], rows: list[list[Any]], separator: str |
     longer = all(len(row) == len(header) + 1 and row[0].isdecimal() for row in rows)
     return longer and any(row[-1].strip() for row in rows) and len({row[0] for row in rows}) == len(rows)
 
-# %% ../../nbs/internals/tables/03_layout.ipynb #a1208f84
+# %% ../../nbs/internals/tables/03_layout.ipynb #978d6c01
 def _holds_units(row: list[Any], below: list[list[Any]]) -> bool:
-    """Whether a row has no number, and words in two or more columns that have only numbers below it."""
+    """Whether a row has no number, and words in two or more columns that have only numbers or dates below it."""
 
     def is_number(cell: Any) -> bool:
         return bool(re.fullmatch(r"[+-]?[\d.,' ]*\d(?:[eE][+-]?\d+)?", str(cell).strip()))
@@ -139,7 +139,7 @@ def _holds_units(row: list[Any], below: list[list[Any]]) -> bool:
             for other in below
             if i < len(other) and str(other[i]).strip().lower() not in MISSING_VALUE
         ]
-        return bool(cells) and all(map(is_number, cells))
+        return bool(cells) and all(re.match(r"\W*\d", str(cell)) for cell in cells)
 
     words = [
         i

@@ -207,13 +207,14 @@ with the {{ found.prior }} prior, fitted by add-nbs to {{ found.rows|number }} r
 {% if several %}<section id="target-{{ loop.index }}"><h2><bdi>{{ found.target }}</bdi></h2>{{ about(found) }}{% endif %}
 """
 
-# %% ../../../nbs/internals/report/02_page.ipynb #7022ea89
+# %% ../../../nbs/internals/report/02_page.ipynb #1ea259a7
 _PAGE += """<{{ h2 }}>How well it predicts</{{ h2 }}>
 {% set rows = ("a random " ~ used|number ~ " of the " if used < total else "") ~ total|number %}
 {% if held_out %}<p>Measured on {{ rows }} held-out rows, with a model that was fitted without them.</p>
 {% else %}<p class="warning">Measured on {{ rows }} rows that were given.
 If they are its training rows, expect the model to do worse on new ones.</p>
 {% endif %}
+{% if found.groups %}<p>Here, and in the effects below, every row is taken to be of a new group.</p>{% endif %}
 <div class="scores">{% for name, value in checks.scores.items() %}<div><b>{{ value }}</b>{{ name }}</div>{% endfor %}</div>
 <div class="grid">
 {% if "counts" in checks %}

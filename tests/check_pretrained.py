@@ -1,0 +1,57 @@
+"""Pretrained networks convert, train and shrink. Run it by hand.
+
+It downloads two models, and needs timm and transformers.
+"""
+
+import timm
+import torch
+from transformers import AutoModel
+
+from add_nbs import nn
+
+
+def size(net):
+    return sum(p.numel() for p in nn.to_plain(net).parameters())
+
+
+def check(name, plain, x, run, silence):
+    net = nn.bayesify(plain.eval(), "ard-add")
+    with torch.no_grad(), nn.posterior_mean(net):
+        gap = (run(net) - run(plain)).abs().max().item()
+    branches = nn.summary(net).branch.loc[lambda names: names != ""].nunique()
+    optimiser = torch.optim.SGD(net.parameters(), 1e-6)
+    nn.em_step(net)
+    (loss := run(net).square().mean() + nn.kl(net) / 1e7).backward()
+    optimiser.step()
+    with torch.no_grad():
+        block, expected = silence(net)
+    small = nn.remove_dead(net, x)
+    left = sum(
+        p.numel()
+        for p in nn.to_plain(small).get_submodule(block).parameters()
+        if p.dim() == 2 or p.dim() == 4
+    )
+    print(
+        f"{name}: mean within {gap:.1e}, {branches} branches, from {size(net):,} weights to {size(small):,}"
+    )
+    assert gap < 1e-4 and loss.isfinite() and branches == expected and left == 0
+
+
+def silence_a_basic_block(net):
+    net.layer4[1].bn2.weight.zero_()
+    return "layer4.1", 8
+
+
+def silence_an_encoder_layer(net):
+    for end in (net.encoder.layer[3].attention.output, net.encoder.layer[3].output):
+        end.dense.weight.zero_()
+    return "encoder.layer.3", 12
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    images, words = torch.randn(8, 3, 64, 64), {"input_ids": torch.randint(1000, 20_000, (8, 12))}
+    resnet = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True)
+    check("resnet18", resnet, images, lambda net: net(images), silence_a_basic_block)
+    encoder = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    check("MiniLM", encoder, words, lambda net: net(**words).last_hidden_state, silence_an_encoder_layer)
