@@ -162,21 +162,25 @@ def test_a_transformer_of_four_layers_loses_two_layers_worth_on_a_task_for_one()
         def forward(self, tokens):
             return super().forward(tokens)[0]
 
-    tokens, net, steps = torch.randint(8, (3000, 6)), nn.bayesify(Scores(), "add"), 700
+    def trained(net, steps, kl):
+        groups = [[p for n, p in net.named_parameters() if ("logvar" in n) == own] for own in (False, True)]
+        optimiser = torch.optim.Adam([{"params": group} for group in groups], fused=True)
+        rates = torch.optim.lr_scheduler.OneCycleLR(optimiser, [0.01, 0.05], steps, pct_start=0.1)
+        for step in range(steps):
+            rows = torch.randint(2500, (64,))
+            loss = tn.functional.binary_cross_entropy_with_logits(net(tokens[rows]), y[rows])
+            if kl:
+                nn.em_step(net)
+                loss = loss + nn.kl_weight(step, steps, 0.3) * nn.kl(net) / 2500
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            rates.step()
+        return net
+
+    tokens = torch.randint(8, (3000, 6))
     y = (tokens[:, 1:] == tokens[:, :1]).any(1).float()  # does the first token come again?
-    optimiser = torch.optim.Adam(net.parameters(), 0.01, fused=True)
-    optimiser.param_groups[0]["params"] = [p for n, p in net.named_parameters() if "logvar" not in n]
-    optimiser.add_param_group({"params": [p for n, p in net.named_parameters() if "logvar" in n], "lr": 0.05})
-    rates = torch.optim.lr_scheduler.OneCycleLR(optimiser, [0.01, 0.05], steps, pct_start=0.1)
-    for step in range(steps):
-        nn.em_step(net)
-        nll = tn.functional.binary_cross_entropy_with_logits(
-            net(tokens[rows := torch.randint(2500, (64,))]), y[rows]
-        )
-        optimiser.zero_grad()
-        (nll + nn.kl_weight(step, steps) * nn.kl(net) / 2500).backward()
-        optimiser.step()
-        rates.step()
+    net = trained(nn.bayesify(trained(Scores(), 400, kl=False), "ard-add"), 1200, kl=True)
     small, layer = (
         nn.remove_dead(net, tokens[:300]),
         sum(p.numel() for p in Encoder().body.layers[0].parameters()),

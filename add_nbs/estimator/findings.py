@@ -71,7 +71,7 @@ def kind_of_noise(draws: Draws, x: np.ndarray) -> str:
     quiet, noisy = np.quantile(draws.in_pieces(variances, x), [0.1, 0.9])
     return "input-dependent" if likelihood.varies and noisy > 1.5**2 * quiet else "constant"
 
-# %% ../../nbs/estimator/12_findings.ipynb #7ab96a75
+# %% ../../nbs/estimator/12_findings.ipynb #3b0338f1
 def trace_of(draws: Draws, theta: np.ndarray, x: np.ndarray) -> np.ndarray:
     """What the chains `theta` predict at a few of the rows: (chains, draws, rows)."""
     inputs = torch.from_numpy(draws.features.fast(x[np.linspace(0, len(x) - 1, min(32, len(x))).astype(int)]))
@@ -80,6 +80,7 @@ def trace_of(draws: Draws, theta: np.ndarray, x: np.ndarray) -> np.ndarray:
     )
 
 
+@np.errstate(divide="ignore", invalid="ignore")  # a probability may be the same in all of a chain's draws
 def agreement(trace: np.ndarray) -> dict[str, float | None]:
     """The median "rhat" and "ess" of a trace, or None if they cannot be had."""
     trace = trace[..., trace.std((0, 1)) > 0]
