@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STRETCH', 'Student', 'Lesson', 'sensitivities', 'em_step', 'Tutor']
 
-# %% ../../nbs/compact/01_imitation.ipynb #47e0a72f
+# %% ../../nbs/compact/01_imitation.ipynb #acbfb19e
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -15,7 +15,6 @@ from scipy.special import log_softmax, softmax, xlogy
 from .descent import Descent
 from ..priors.hyperpriors import LogUniform
 from ..sampling.minibatches import TILE
-from ..training.schedules import Check, go_on
 
 # %% ../../nbs/compact/01_imitation.ipynb #5035cba6
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ def em_step(means: np.ndarray, curvatures: np.ndarray, lam: np.ndarray) -> np.nd
     variances = 1 / (curvatures + 1 / lam[:, None])
     return LogUniform().update((means**2 + variances).sum(1), means.shape[1]).clip(1e-8)
 
-# %% ../../nbs/compact/01_imitation.ipynb #06f48fd4
+# %% ../../nbs/compact/01_imitation.ipynb #63e0a298
 STRETCH = 500
 
 
@@ -101,7 +100,6 @@ class Tutor:
     rng: np.random.Generator
     rate: float = 0.01
     batch_size: int = 64
-    check: Check = go_on
 
     def _variances(self, student: Student, lams: list[np.ndarray]) -> list[np.ndarray]:
         found, (inputs, slopes) = [], sensitivities(student, self.lesson[:256], self.rng)
@@ -121,7 +119,6 @@ class Tutor:
             self.rate / (2 - new) * np.minimum(1, (step + 1) / 50) * (1 + np.cos(np.pi * step / steps)) / 2
         )
         for start in range(0, steps, STRETCH):
-            self.check()
             lams = lams if new and start < steps / 5 else self._variances(student, lams)
             own = rates[start : start + STRETCH]
             tiles = self.rng.integers(len(x) // TILE, size=(len(own), self.batch_size // TILE))

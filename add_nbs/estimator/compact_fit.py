@@ -131,12 +131,7 @@ def _labels(draws: Draws, x: np.ndarray, _: slice) -> Tensor:
     mean, model, noise = pooled(each, variances)
     return torch.column_stack([mean, model**2 + noise**2, model**2 / 2])
 
-# %% ../../nbs/estimator/11_compact_fit.ipynb #5a3f8eba
-def _excess(held: Lesson, allowed: float, real: tuple[Lesson, float] | None, student: Student) -> float:
-    excess = held.distance(student) / allowed
-    return 1.0 if 1 < excess < 3 and real and real[0].distance(student) <= real[1] else excess
-
-# %% ../../nbs/estimator/11_compact_fit.ipynb #b9dc2c2f
+# %% ../../nbs/estimator/11_compact_fit.ipynb #77e35fc4
 TOLERANCE = 0.05
 ROWS, HELD, MOST_REAL, MOST_INPUTS = 16_384, 2048, 4000, 400
 
@@ -146,7 +141,6 @@ ROWS, HELD, MOST_REAL, MOST_INPUTS = 16_384, 2048, 4000, 400
 def find_compact(
     draws: Draws,
     x: np.ndarray,
-    y: np.ndarray | None,
     columns: np.ndarray,
     relevance: np.ndarray,
     tolerance: float = TOLERANCE,
@@ -172,23 +166,18 @@ def find_compact(
     reads = np.argsort(-worth * z.std(0), kind="stable")
     reads = np.sort(reads[features.sources[reads] < features.n_in][:MOST_INPUTS])
     n = int(max(2 * HELD, min(effort * ROWS, ROWS, 1e7 / x.shape[1])))
-    rows = np.vstack([nearby(x, z[:, reads] * np.sqrt(worth[reads] + 0.01), columns, n, rng), x])
+    rows = nearby(x, z[:, reads] * np.sqrt(worth[reads] + 0.01), columns, n, rng)
     labels, z = draws.in_pieces(partial(_labels, draws), rows), features.fast(rows)[:, reads]
-    t, (variance, doubt) = labels[:, :-2], labels[:n, -2:].mean(0)
+    t, (variance, doubt) = labels[:, :-2], labels[:, -2:].mean(0)
     centre, unit = (0.0, 1.0) if draws.classifies else (t.mean(), max(t.std(), 1e-3 * np.sqrt(variance)))
     means = z.mean(0)
     lesson = Lesson(z - means, ((t - centre) / unit).astype("f4"), draws.classifies)
-    allowed, real = allowance(lesson[:n], variance / unit**2, doubt / unit**2, tolerance), None
-    if y is not None:
-        targets = np.eye(t.shape[1])[y.astype(int)] if draws.classifies else (y[:, None] - centre) / unit
-        truth = Lesson(lesson.x[n:], targets, draws.classifies)
-        real = truth, truth.distances(np.log(t[n:].clip(1e-300)) if draws.classifies else lesson.t[n:]).mean()
-    excess = partial(_excess, lesson[:HELD], allowed, real)
-    student = search(lesson[HELD:n], excess, allowed, rng, effort)
-    first, distance, passes = student.layers[0], lesson[:HELD].distance(student), excess(student) <= 1
+    allowed = allowance(lesson, variance / unit**2, doubt / unit**2, tolerance)
+    student, passes = search(lesson[HELD:], lesson[:HELD], allowed, doubt / unit**2, rng, effort)
+    first, distance = student.layers[0], lesson[:HELD].distance(student)
     first[-1] -= means[student.reads] @ first[:-1]
     if draws.classifies:
-        distance /= max(1e-12, float(torch.special.entr(torch.tensor(t[:n])).sum(1).mean()))
+        distance /= max(0.05, float(torch.special.entr(torch.tensor(t)).sum(1).mean()))
     else:
         distance = np.sqrt(1 + 2 * distance * unit**2 / variance) - 1
     layers = [layer.tolist() for layer in student.layers]

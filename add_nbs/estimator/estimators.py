@@ -111,7 +111,7 @@ def _usable_rows(
     stray = stray_targets(x, y, code) & ~np.isin(y, request.bounds or ())
     return numbers[~stray], doubts.stray_rows(y, stray, numbers)
 
-# %% ../../nbs/estimator/14_estimators.ipynb #03dc13fc
+# %% ../../nbs/estimator/14_estimators.ipynb #8ecb6ccb
 class _BNN(Reader):
     """Bayesian networks that choose their own depth, width and inputs, drawn from one posterior.
 
@@ -274,7 +274,7 @@ class _BNN(Reader):
         if request.prune:
             effort = float(np.clip(request.n_steps(_USUAL_STEPS) / _USUAL_STEPS, 0.0025, 1) ** 0.5)
             self._compact = find_compact(
-                draws, x[rows], y[rows], self._columns(), self.relevance_, TOLERANCE, effort, seed
+                draws, x[rows], self._columns(), self.relevance_, TOLERANCE, effort, seed
             )
         if self.no_signal_:
             warnings.warn(self.no_signal_, DataWarning, stacklevel=4)
@@ -478,7 +478,7 @@ class _BNN(Reader):
             return CompactNetwork(self, [part._compact for part in parts])
         if len(x := self._some_rows(X, MOST_REAL)) < 10:
             raise UserError(f"compact needs at least 10 rows like the training rows, and X has {len(x)}.")
-        found = [find_compact(p.draws_, x, None, self._columns(), p.relevance_, tolerance) for p in parts]
+        found = [find_compact(p.draws_, x, self._columns(), p.relevance_, tolerance) for p in parts]
         return CompactNetwork(self, found)
 
     def plot_effects(self, X: Any) -> Any:
