@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TOLERANCE', 'ROWS', 'HELD', 'MOST_REAL', 'MOST_INPUTS', 'Compact', 'PlainNetwork', 'find_compact']
 
-# %% ../../nbs/estimator/11_compact_fit.ipynb #bb1112aa
+# %% ../../nbs/estimator/11_compact_fit.ipynb #6ebf9915
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from ..compact.imitation import Lesson, Student
+from ..compact.imitation import Lesson
 from ..compact.search import allowance, nearby, search
 from .draws import Draws, pooled
 from .features import Features

@@ -138,7 +138,7 @@ def _fits(profile: Profile) -> list[Fit]:
 
 STEADY = "power", "concrete"  # these get a split for every seed
 
-# %% ../../../nbs/results/accuracy/11_size.ipynb #ae995c4b
+# %% ../../../nbs/results/accuracy/11_size.ipynb #ff6d4a22
 def spirals(results: Results) -> pd.DataFrame:
     """The medians over the seeds, for each omega."""
     return (
@@ -181,7 +181,7 @@ def _claims(results: Results) -> list[Verdict]:
         (
             "It has the known size",
             "for 4 seeds in 5, on each problem",
-            f"for {right.min():.0%} of the seeds at least",
+            "; ".join(f"{name} {share:.0%}" for name, share in right.items()),
             right >= 0.8,
         ),
         (
