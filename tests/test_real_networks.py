@@ -203,3 +203,41 @@ def test_a_state_dict_from_before_attention_had_a_posterior_gives_the_same_draws
     old, new = nn.bayesify(plain, skip="self_attn"), nn.bayesify(tn.TransformerEncoderLayer(4, 2, 8, 0.0))
     new.load_state_dict(old.state_dict())
     assert_close(nn.draws(new, x, 3), nn.draws(old, x, 3))
+
+
+class Fused(tn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = tn.Linear(8, 24), tn.Linear(8, 8)
+
+    def forward(self, h):
+        q, k, v = (t.view(len(h), -1, 2, 4).transpose(1, 2) for t in self.qkv(h).split(8, 2))
+        return self.out(tn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+
+class OwnBlock(tn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention, self.mlp = (
+            Fused(),
+            tn.Sequential(tn.Linear(8, 12), tn.ReLU(inplace=True), tn.Linear(12, 8)),
+        )
+
+    def forward(self, h):
+        h = h + self.attention(h)
+        return h + self.mlp(h)
+
+
+def test_fused_attention_and_an_inplace_activation_do_not_stop_a_removal():
+    net, x = nn.bayesify(tn.Sequential(OwnBlock(), OwnBlock(), tn.Linear(8, 1)), "add"), torch.randn(9, 5, 8)
+    for dead in (net[0].attention.out.weight, net[0].mlp[2].weight, net[1].mlp[2].weight[:, :5]):
+        dead.detach().zero_()
+    small = nn.remove_dead(net, x)
+    assert (
+        not [name for name in nn.scales(small) if name.startswith("0.")] and small[1].mlp[0].out_features <= 7
+    )
+    assert_close(quiet(small, x), quiet(net, x))
+
+
+def test_padding_has_no_noise():
+    assert not nn.bayesify(tn.Embedding(5, 3, padding_idx=0))(torch.tensor([0])).any()

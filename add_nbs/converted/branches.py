@@ -58,10 +58,12 @@ def _traced(module: nn.Module) -> list[list[nn.Module]]:
             found += [branch] * (parted and _n_layers(skip) < min(2, _n_layers(branch)))
     return found
 
-# %% ../../nbs/converted/07_branches.ipynb #b2a78ddf
+# %% ../../nbs/converted/07_branches.ipynb #f2b13c49
 def _branches_in(module: Any) -> list[list[nn.Module]]:
     if isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
-        attentions = [[part] for part in module.children() if isinstance(part, nn.MultiheadAttention)]
+        attentions: list[list[nn.Module]] = [
+            [part] for part in module.children() if isinstance(part, nn.MultiheadAttention)
+        ]
         return [*attentions, [module.linear1, module.linear2]]
     return (
         _traced(module) if _n_layers([*module.children()]) and not isinstance(module, nn.Sequential) else []

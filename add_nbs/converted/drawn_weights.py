@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .layers import BayesLayer
 from ..priors.hyperpriors import HyperPrior
 
-# %% ../../nbs/converted/06_drawn_weights.ipynb #5a66f966
+# %% ../../nbs/converted/06_drawn_weights.ipynb #f94fc0de
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
@@ -44,6 +44,12 @@ class WeightPosterior(BayesLayer):
 
     def by_input(self, t: Tensor) -> Tensor:
         return t.reshape(1, 1, len(t), -1) if self.inputs_first else super().by_input(t)
+
+    def moments(self, scale_noise: list[Any]) -> tuple[Tensor, Tensor]:
+        mean, sd = super().moments(scale_noise)
+        if (padding := getattr(self.home[0], "padding_idx", None)) is not None:
+            sd = sd * (torch.arange(len(sd), device=sd.device) != padding)[:, None]
+        return mean, sd
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         if not any(

@@ -31,7 +31,7 @@ class Branch:
     layers: list["BayesLayer"]
     name: str | None = None
 
-# %% ../../nbs/converted/02_layers.ipynb #b97da50d
+# %% ../../nbs/converted/02_layers.ipynb #e6a2b3e9
 class BayesLayer(Layer):
     """What a linear or convolutional layer needs to have a posterior. The arguments are those of `bayesify`."""
 
@@ -93,7 +93,8 @@ class BayesLayer(Layer):
 
     def moments(self, scale_noise: list[Any]) -> tuple[Tensor, Tensor]:
         """The mean and the standard deviation of each weight, given the noise of the scales."""
-        mean, sd = self.weight, (self.logvar / 2).exp()
+        mean: Tensor = self.weight
+        sd = (self.logvar / 2).exp()
         if "mask" in self._buffers:  # it had been pruned
             mean, sd = mean * self.get_buffer("mask"), sd * self.get_buffer("mask")
         if isinstance(self.scales, EMScales):

@@ -26,7 +26,7 @@ from .plain import ConstantAttention, to_plain
 from .shrinking import OFF, Constant, branches_off, inputs_off
 from ..errors import UserError, require_choice
 
-# %% ../../nbs/converted/09_removal.ipynb #ea458d8d
+# %% ../../nbs/converted/09_removal.ipynb #efd9bb67
 _Module = TypeVar("_Module", bound=nn.Module)
 
 
@@ -45,17 +45,16 @@ def _axis(module: nn.Module) -> int:
     return 1 if hasattr(module, "kernel_size") or isinstance(module, (*NORMS[:3], nn.GroupNorm)) else -1
 
 
+def _by_channel(t: Tensor, axis: int) -> Tensor:
+    """The mean over rows and positions, shaped to broadcast against `t`."""
+    return t.movedim(axis, -1).flatten(0, -2).mean(0).view(-1, *[1] * (t.dim() - 2) * (axis == 1))
+
+
 def _traffic(net: nn.Module, x: Any) -> dict[str, dict[str, Tensor]]:
     seen: dict[str, dict[str, Tensor]] = {}
 
     def note(name: str, module: nn.Module, inputs: tuple, output: Any) -> None:
-        out, axis = tree_leaves(output)[0], _axis(module)
-        seen[name] = {
-            "output": out.movedim(axis, -1)
-            .flatten(0, -2)
-            .mean(0)
-            .view(-1, *[1] * (out.dim() - 2) * (axis == 1))
-        }
+        seen[name] = {"output": _by_channel(tree_leaves(output)[0], axis := _axis(module))}
         if inputs and isinstance(inputs[0], Tensor) and inputs[0].is_floating_point():
             rows = inputs[0].movedim(axis, -1).flatten(0, -2)
             seen[name] |= {"mean": rows.mean(0), "variance": rows.var(0)}
@@ -72,7 +71,7 @@ def _has_weights(module: nn.Module) -> bool:
         "weight" in n for n, _ in module.named_parameters(recurse=False)
     )
 
-# %% ../../nbs/converted/09_removal.ipynb #dce649e6
+# %% ../../nbs/converted/09_removal.ipynb #6a42646f
 def _reached(plain: nn.Module, x: Any) -> set[str]:
     """The modules with a parameter on which the outputs depend."""
     names, parameters = zip(*plain.requires_grad_().named_parameters(), strict=True)
@@ -80,6 +79,12 @@ def _reached(plain: nn.Module, x: Any) -> set[str]:
         total = sum((t.sum() for t in _call(plain, x)), torch.zeros((), requires_grad=True))
         slopes = torch.autograd.grad(total, parameters, allow_unused=True)
     return {name.rpartition(".")[0] for name, slope in zip(names, slopes, strict=True) if slope is not None}
+
+
+def _out_of_place(net: nn.Module) -> None:
+    """An in-place activation hides its layer from a trace, and behind an identity it would write into the stream."""
+    for part in (m for m in net.modules() if hasattr(m, "inplace")):
+        vars(part)["inplace"] = False
 
 
 def _stand_in(module: Any, value: Tensor | None) -> nn.Module:
@@ -107,13 +112,24 @@ def _without_end(net: _Module, name: str, x: Any) -> _Module:
             net.set_submodule(
                 idle, _stand_in(module, seen["output"] if idle == name else None).train(module.training)
             )
+    _out_of_place(net.get_submodule(name.rpartition(".")[0]))
     for layer in (left := bayes_layers(net).values()):
         layer.branch.layers = [other for other in layer.branch.layers if other in left]
     return net
 
-# %% ../../nbs/converted/09_removal.ipynb #eab0b617
+# %% ../../nbs/converted/09_removal.ipynb #bd4217c9
 def _owner(name: str) -> str:
     return f".{name}".partition(".posteriors.")[0][1:]
+
+
+def _as_constant(net: nn.Module, smaller: _Module, name: str, end: str, x: Any) -> _Module:
+    """A copy of `smaller` in which the module `name` is its mean output in `net`. `end` is its last layer."""
+    outputs: list[Tensor] = []
+    with net.get_submodule(name).register_forward_hook(lambda _, __, out: outputs.append(out.clone())):
+        _outputs(net, x)
+    axis, smaller = _axis(net.get_submodule(end)), copy.deepcopy(smaller)
+    smaller.set_submodule(name, Constant(_by_channel(outputs[0], axis)).train(smaller.training))
+    return smaller
 
 
 def without_branch(net: _Module, name: str, x: Any) -> _Module:
@@ -122,17 +138,9 @@ def without_branch(net: _Module, name: str, x: Any) -> _Module:
     names = {layer: own for own, layer in bayes_layers(net).items()}
     branch = next(layer.branch for layer in names if layer.branch.name == name)
     smaller = _without_end(net, end := _owner(names[branch.layers[-1]]), x)
-    if isinstance(whole := smaller.get_submodule(name), nn.Sequential) and isinstance(
-        smaller.get_submodule(end), Constant
-    ):
-        outputs: list[Tensor] = []
-        with net.get_submodule(name).register_forward_hook(lambda _, __, out: outputs.append(out.clone())):
-            _outputs(net, x)
-        like, axis = smaller.get_parameter(f"{end}.bias"), _axis(net.get_submodule(end))
-        if not any(hasattr(part, "stride") for part in whole.modules()):
-            mean = outputs[0].movedim(axis, -1).flatten(0, -2).mean(0).view_as(like)
-            smaller.set_submodule(name, Constant(mean).train(whole.training))
-    return smaller
+    whole = smaller.get_submodule(name)
+    simple = isinstance(whole, nn.Sequential) and not any(hasattr(part, "stride") for part in whole.modules())
+    return _as_constant(net, smaller, name, end, x) if simple else smaller
 
 
 def _dead_ends(net: nn.Module) -> list[str]:
@@ -218,7 +226,7 @@ def _without_heads(net: _Module, name: str) -> _Module:
 def _live_heads(attention: Any) -> Tensor:
     return ~inputs_off(attention.posteriors["out_w"]).view(-1, attention.head_dim).all(1)
 
-# %% ../../nbs/converted/09_removal.ipynb #0108d9bb
+# %% ../../nbs/converted/09_removal.ipynb #9a8a8913
 _Cut = tuple[
     str, str, Tensor, Tensor
 ]  # a module or a parameter; "in", "out" or an axis; places; each one's channel
@@ -227,7 +235,7 @@ _Cut = tuple[
 def _groups(net: nn.Module, x: Any) -> Iterator[tuple[str, int, list[_Cut]]]:
     import torch_pruning
 
-    plain = to_plain(net).eval().requires_grad_()
+    _out_of_place(plain := to_plain(net).eval().requires_grad_())
     names: dict[Any, str] = {part: name for name, part in [*plain.named_modules(), *plain.named_parameters()]}
     constants = [
         (plain.get_parameter(f"{n}.bias"), 0) for n, m in net.named_modules() if isinstance(m, Constant)
@@ -236,14 +244,33 @@ def _groups(net: nn.Module, x: Any) -> Iterator[tuple[str, int, list[_Cut]]]:
         graph = torch_pruning.DependencyGraph().build_dependency(
             plain, x, _call, unwrapped_parameters=constants, verbose=False
         )
-    for group in graph.get_all_groups():
+    done = set[str]()
+    for layer in [
+        m for m in graph.module2node if isinstance(m, nn.Linear | nn.modules.conv._ConvNd) and m in names
+    ]:
+        if names[layer] in done or getattr(layer, "groups", 1) > 1:
+            continue
+        n, cut = graph.get_out_channels(layer), graph.get_pruner_of_module(layer).prune_out_channels
+        try:
+            group = graph.get_pruning_group(layer, cut, list(range(n)))
+        except (IndexError, TypeError, RuntimeError):
+            continue  # ties that cannot be followed, as through a split into queries, keys and values
         cuts = []
         for item in (item for item in group.items if item.dep.target.module in names):
             part, handler = item.dep.target.module, item.dep.handler
             side = "out" if graph.is_out_channel_pruning_fn(handler) else "in"
             side = str(item.dep.target.pruning_dim) if isinstance(part, nn.Parameter) else side
             cuts.append((names[part], side, torch.tensor(item.idxs), torch.tensor(item.root_idxs)))
-        yield cuts[0][0], len(cuts[0][2]), cuts
+        done |= {
+            name
+            for name, side, places, _ in cuts
+            if side == "out" and len(places) == graph.get_out_channels(plain.get_submodule(name))
+        }
+        if all(
+            side != "in" or places.max() < graph.get_in_channels(plain.get_submodule(name))
+            for name, side, places, _ in cuts
+        ):
+            yield names[layer], n, cuts
 
 
 def _head_size(net: nn.Module, name: str) -> int:
@@ -293,7 +320,7 @@ def _without_channels(
                     setattr(parent, count, int(keep.sum()) // (1 if count == "all_head_size" else size))
     return net
 
-# %% ../../nbs/converted/09_removal.ipynb #0a849df7
+# %% ../../nbs/converted/09_removal.ipynb #59e317d6
 class _Judge:
     def __init__(self, net: nn.Module, x: Any, tolerance: float) -> None:
         self.x, self.before, self.tolerance = x, _outputs(net, x), tolerance
@@ -328,15 +355,36 @@ def _as_identity(net: _Module, name: str) -> _Module:
     return net
 
 
+def _emptied(net: nn.Module, name: str) -> list[str]:
+    """The modules around `name` that have no weights left, the innermost first."""
+    above = name.rpartition(".")[0]
+    return (
+        [above, *_emptied(net, above)]
+        if above and not any(map(_has_weights, net.get_submodule(above).modules()))
+        else []
+    )
+
+
 def _remove_branches(net: _Module, judge: _Judge, kept: dict[str, str]) -> _Module:
     for name in _dead_ends(net):
         if not _has_weights(dict(net.named_modules()).get(name, nn.Identity())):
             continue  # it went with a later one
-        smaller, kept[f"the layer {name!r}"] = judge(partial(_without_end, net, name, judge.x))
-        while smaller is not None:
-            net, name = smaller, name.rpartition(".")[0]
-            empty = name and not any(map(_has_weights, net.get_submodule(name).modules()))
-            smaller = judge(partial(_as_identity, net, name))[0] if empty else None
+        try:
+            bare = _without_end(net, name, judge.x)
+        except (UserError, RuntimeError) as error:
+            kept[f"the layer {name!r}"] = str(error)
+            continue
+        around = _emptied(bare, name)[::-1]
+        ways: list[Any] = [partial(_as_identity, bare, above) for above in around]
+        ways += [
+            *(partial(_as_constant, net, bare, above, name, judge.x) for above in around),
+            partial(copy.copy, bare),
+        ]
+        for way in ways:
+            smaller, kept[f"the layer {name!r}"] = judge(way)
+            if smaller is not None:
+                net = smaller
+                break
     for name in [
         n for n, m in net.named_modules() if isinstance(m, nn.MultiheadAttention) and hasattr(m, "posteriors")
     ]:
@@ -371,12 +419,13 @@ def remove_dead(net: _Module, x: Any, tolerance: float = 0.05) -> _Module:
     try:
         small = _remove_channels(small, judge, kept)
     except (RuntimeError, KeyError, IndexError, TypeError, AttributeError, AssertionError) as error:
-        kept["any units or channels"] = f"Their ties could not be traced: {error!r}"
+        kept["all units and channels"] = f"Their ties could not be traced: {error!r}"
     for what, why in kept.items():
         if why:
             log.warning("Kept %s, though off. %s", what, why)
     if not kept:
         log.warning(
-            "Nothing was removed, since no branch, head or hidden unit is off. Train for longer, or with more KL weight."
+            "Nothing was removed. No branch or head is off, nor any hidden unit in all the layers that read it. "
+            "The network's inputs stay, and so do the outputs of recurrent layers. More training turns more off."
         )
     return small
