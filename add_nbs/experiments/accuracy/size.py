@@ -6,7 +6,7 @@
 __all__ = ['TOLERANCES', 'STEADY', 'CURVES', 'SIZE', 'fit_made_up', 'fit_table', 'time_predictions', 'spirals', 'on_tables',
            'pruned_error']
 
-# %% ../../../nbs/results/accuracy/11_size.ipynb #14670989
+# %% ../../../nbs/results/accuracy/11_size.ipynb #0d03cc78
 import time
 import warnings
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 from sklearn.datasets import make_friedman1
 from sklearn.ensemble import HistGradientBoostingRegressor
 
@@ -257,7 +257,7 @@ def _tables(results: Results) -> dict[str, pd.DataFrame]:
         for title, table in tables.items()
     }
 
-# %% ../../../nbs/results/accuracy/11_size.ipynb #8b8f5289
+# %% ../../../nbs/results/accuracy/11_size.ipynb #72aa612d
 CURVES = {
     "compact": ("compact, at tolerances 0.2, 0.05 and 0.01", BLUE, "D"),
     "pruned": ("magnitude pruning", ORANGE, "s"),
@@ -285,7 +285,10 @@ def _draw(results: Results) -> Figure:
             xlabel="weights",
             ylabel="test RMSE",
         )
-        ax.xaxis.set_minor_formatter(NullFormatter())
+        if ax.get_yscale() == "log":
+            ax.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
+        for axis in (ax.xaxis, ax.yaxis):
+            axis.set_minor_formatter(NullFormatter())
     for ax in axes[1:].flat[len(found) :]:
         ax.set_axis_off()
     figure.legend(*axes[1, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
