@@ -31,6 +31,7 @@ SECTIONS = {
     "Depth": ["nbs/depth/*"],
     "The horseshoe": ["nbs/horseshoe/*"],
     "Sampling": ["nbs/sampling/*"],
+    "A size to take away": ["nbs/compact/*"],
     "Any torch module": ["nbs/converted/*"],
     "Experiments": [
         "nbs/results/depth/*",

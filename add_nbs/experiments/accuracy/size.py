@@ -138,7 +138,7 @@ def _fits(profile: Profile) -> list[Fit]:
 
 STEADY = "power", "concrete"  # these get a split for every seed
 
-# %% ../../../nbs/results/accuracy/11_size.ipynb #ff6d4a22
+# %% ../../../nbs/results/accuracy/11_size.ipynb #f666ac20
 def spirals(results: Results) -> pd.DataFrame:
     """The medians over the seeds, for each omega."""
     return (
@@ -194,7 +194,7 @@ def _claims(results: Results) -> list[Verdict]:
             "Its size grows with omega",
             "each median count of weights is above the last, up to 20",
             ", ".join(f"{n:.0f}" for n in easy["weights"]),
-            easy["weights"].diff()[1:] > 0,
+            easy["weights"].diff().iloc[1:] > 0,
         ),
         (
             "Its size is steady",
