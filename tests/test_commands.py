@@ -120,7 +120,7 @@ def test_held_out_rows_are_not_trained_on(fit, monkeypatch):
         BNNRegressor, "predict_dist", lambda m, X, groups: scored.append(set(X.index)) or predict(m, X)
     )
     fit(houses())
-    assert scored[0] and not scored[0] & seen[0] and scored[0] | seen[0] == seen[1]
+    assert scored[0] and not scored[0] & seen[0] and scored[0] | seen[0] == seen[-1]
 
 
 def test_a_messy_file_gives_the_same_model_and_the_seed_matters(run, fit, predict, tmp_path):

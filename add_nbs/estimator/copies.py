@@ -26,7 +26,7 @@ def _are_real(cells: np.ndarray, y: np.ndarray, counts: np.ndarray, classes: boo
     inputs_recur = len(cells) - n_cells >= repeated.sum() / 10 or n_cells <= 20
     return bool(inputs_recur and (classes or pd.Series(y).duplicated(keep=False)[repeated].mean() >= 0.5))
 
-# %% ../../nbs/estimator/22_copies.ipynb #59abdd68
+# %% ../../nbs/estimator/22_copies.ipynb #f173740f
 class Evidence(NamedTuple):
     """The rows to train on, and their weights."""
 
@@ -49,6 +49,8 @@ def evidence(x: np.ndarray, y: np.ndarray, weights: np.ndarray, classes: bool) -
             factor = np.gcd.reduce(counts.astype(int)) if len(firsts) >= 12 and np.ptp(counts) else 1
             return Evidence(np.arange(len(y)), weights / factor, False, 0)
         firsts, counts = np.arange(len(y)), weights
-    return Evidence(
-        firsts, counts * counts.sum() / (counts @ counts), bool(np.ptp(counts)), len(y) - len(firsts)
+    kinds = y[firsts].astype(int) if classes else np.zeros(len(firsts), int)
+    heaviest = max(
+        counts[own] @ counts[own] / counts[own].sum() for own in kinds == np.unique(kinds)[:, None]
     )
+    return Evidence(firsts, counts / heaviest, bool(np.ptp(counts)), len(y) - len(firsts))
