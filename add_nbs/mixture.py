@@ -12,7 +12,7 @@ import numpy as np
 from scipy.optimize.elementwise import find_root
 from scipy.special import logsumexp, ndtr, ndtri
 
-# %% ../nbs/internals/core/09_mixture.ipynb #ff495338
+# %% ../nbs/internals/core/09_mixture.ipynb #b5955bf7
 def picked(arrays: tuple[np.ndarray, ...], picks: np.ndarray) -> list[np.ndarray]:
     """The entries of each (draws, rows) array that the uniform numbers `picks`, (k, rows), choose."""
     return [np.take_along_axis(array, (len(array) * picks).astype(int), 0) for array in arrays]
@@ -46,16 +46,15 @@ class Mixture(NamedTuple):
         """The probability of a target below each row's `y`."""
         return ndtr((y - self.means) / self.sds).mean(0)
 
-    def quantile(self, q: float) -> np.ndarray:
+    def quantile(self, q: float | np.ndarray) -> np.ndarray:
         """The value below which each row's target lies with probability `q`."""
-        if q > 0.5:  # the lower tail is the one that floats resolve well
-            return -Mixture(-self.means, self.sds).quantile(1 - q)
+        side = np.where(q > 0.5, -1, 1)  # the lower tail is the one that floats resolve well
         centre, scale = self.means.mean(0), self.sds.mean(0)
-        means, sds = (self.means - centre) / scale, self.sds / scale
-        each = means + sds * ndtri(q)
+        means, sds = side * (self.means - centre) / scale, self.sds / scale
+        each = means + sds * ndtri(tail := np.broadcast_to(np.minimum(q, 1 - q), centre.shape))
 
         def excess(y: np.ndarray, rows: np.ndarray) -> np.ndarray:
-            return Mixture(means[:, rows], sds[:, rows]).cdf(y) - q
+            return Mixture(means[:, rows], sds[:, rows]).cdf(y) - tail[rows]
 
         bracket, rows = (each.min(0) - 1e-6, each.max(0) + 1e-6), np.arange(len(centre))
-        return centre + scale * find_root(excess, bracket, args=(rows,), tolerances={"xatol": 1e-10}).x
+        return centre + side * scale * find_root(excess, bracket, args=(rows,), tolerances={"xatol": 1e-10}).x

@@ -107,7 +107,7 @@ def test_pruning_really_removes(tmp_path):
         )
         for p in (False, True)
     )
-    assert small.depth_ < whole.depth_ == 7 and small.widths_[0] < 64
+    assert whole.depth_ == 7 and all(len(m["shapes"]) < 8 and m["shapes"][0][1] < 64 for m in small.members_)
     assert small.n_parameters_ < whole.n_parameters_ / 2
     assert small.save(tmp_path / "small").stat().st_size < whole.save(tmp_path / "whole").stat().st_size / 2
     assert rmse(small.predict(x[500:]), y[500:]) < 1.05 * rmse(whole.predict(x[500:]), y[500:])

@@ -16,7 +16,7 @@ from scipy.special import betainc, expit, logsumexp, stdtr, stdtrit
 from ..mixture import Mixture, picked
 from ..networks.likelihoods import DEGREES
 
-# %% ../../nbs/internals/core/13_other_mixtures.ipynb #037968df
+# %% ../../nbs/internals/core/13_other_mixtures.ipynb #d351bab1
 class StudentMixture(NamedTuple):
     """An equal mixture of Student's t. Both arrays are (draws, rows)."""
 
@@ -29,24 +29,24 @@ class StudentMixture(NamedTuple):
     def cdf(self, y: np.ndarray) -> np.ndarray:
         return stdtr(DEGREES, (y - self.locations) / self.scales).mean(0)
 
-    def quantile(self, q: float) -> np.ndarray:
-        if q > 0.5:
-            return -StudentMixture(-self.locations, self.scales).quantile(1 - q)
-        centre, unit = self.locations.mean(0), self.scales.mean(0)
-        locations, scales = (self.locations - centre) / unit, self.scales / unit
-        each = locations + scales * stdtrit(DEGREES, q)
+    def quantile(self, q: float | np.ndarray) -> np.ndarray:
+        side, centre, unit = np.where(q > 0.5, -1, 1), self.locations.mean(0), self.scales.mean(0)
+        locations, scales = side * (self.locations - centre) / unit, self.scales / unit
+        each = locations + scales * stdtrit(
+            DEGREES, tail := np.broadcast_to(np.minimum(q, 1 - q), centre.shape)
+        )
 
         def excess(y: np.ndarray, rows: np.ndarray) -> np.ndarray:
-            return StudentMixture(locations[:, rows], scales[:, rows]).cdf(y) - q
+            return StudentMixture(locations[:, rows], scales[:, rows]).cdf(y) - tail[rows]
 
         bracket, rows = (each.min(0) - 1e-3, each.max(0) + 1e-3), np.arange(len(centre))
-        return centre + unit * find_root(excess, bracket, args=(rows,), tolerances={"xatol": 1e-10}).x
+        return centre + side * unit * find_root(excess, bracket, args=(rows,), tolerances={"xatol": 1e-10}).x
 
     def draw(self, picks: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
         locations, scales = picked(self, picks)
         return locations + scales * stdtrit(DEGREES, uniforms)
 
-# %% ../../nbs/internals/core/13_other_mixtures.ipynb #9fe6351e
+# %% ../../nbs/internals/core/13_other_mixtures.ipynb #4fdb7fb5
 class LogNormalMixture(NamedTuple):
     """An equal mixture of log-normals."""
 
@@ -60,7 +60,7 @@ class LogNormalMixture(NamedTuple):
     def cdf(self, y: np.ndarray) -> np.ndarray:
         return np.where(y <= 0, 0, Mixture(*self).cdf(np.log(np.where(y <= 0, 1, y))))
 
-    def quantile(self, q: float) -> np.ndarray:
+    def quantile(self, q: float | np.ndarray) -> np.ndarray:
         return np.exp(Mixture(*self).quantile(q))
 
     def draw(self, picks: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
