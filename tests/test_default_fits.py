@@ -145,10 +145,12 @@ def test_the_model_is_less_sure_far_from_the_data():
     assert far > 3 * near
 
 
-@pytest.mark.xfail(
-    reason="on nearly separable classes the posterior is more cautious than it need be", strict=True
+CAUTIOUS = pytest.mark.xfail(reason="on nearly separable classes the posterior is too cautious", strict=True)
+
+
+@pytest.mark.parametrize(
+    "table", [load_breast_cancer, *(pytest.param(t, marks=CAUTIOUS) for t in (load_wine, load_digits))]
 )
-@pytest.mark.parametrize("table", [load_breast_cancer, load_wine, load_digits])
 def test_the_classifier_keeps_up_with_logistic_regression(table):
     (x, y), folds = table(return_X_y=True), StratifiedKFold(3, shuffle=True, random_state=0)
     models = (

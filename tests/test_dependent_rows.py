@@ -129,8 +129,7 @@ def test_calibration_mends_a_drift_at_every_level_and_is_kept(likelihood, tmp_pa
         assert abs(coverage(model, X[800:], y[800:], level) - level) < 0.06
     assert abs(coverage(model, X[800:], model.predict_dist(X[800:]).sample()[0]) - 0.9) < 0.03
     for each in (model, model.compact()):
-        errors = y[800:] - each.predict(X[800:])  # Student's t follows the bulk, and not the tail
-        assert abs((np.median if likelihood == "student-t" else np.mean)(errors)) < 0.4
+        assert abs(np.mean(y[800:] - each.predict(X[800:]))) < 0.4
     for again in (load(model.save(tmp_path / "model")), pickle.loads(pickle.dumps(model))):
         assert_array_equal(again.predict_interval(X[:9]), model.predict_interval(X[:9]))
     assert (

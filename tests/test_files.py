@@ -131,7 +131,7 @@ def test_a_width_that_cannot_fit_is_one_message_before_the_work(fit, monkeypatch
     "allocate", [lambda: np.empty(2**60, "i1"), lambda: torch.empty(2**58), lambda: [0] * 2**59]
 )
 def test_running_out_of_memory_is_one_message(allocate, fit, monkeypatch):
-    monkeypatch.setattr(BNNRegressor, "fit", lambda *_: allocate())
+    monkeypatch.setattr(BNNRegressor, "fit", lambda *_, **__: allocate())
     status, (line,) = fit("--quiet")
     assert status == 1 and "not enough memory" in line
 

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['MOST_ROWS', 'FEWEST_ROWS', 'LOWER_LEVELS', 'calibration_for']
 
-# %% ../../nbs/estimator/23_calibration.ipynb #9b71deb6
+# %% ../../nbs/estimator/23_calibration.ipynb #d81d37d1
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize import minimize
+from scipy.optimize import brentq, minimize
 
 from ..errors import UserError
 from .distribution import PredictiveDistribution
@@ -41,7 +41,7 @@ def _moved(draws: Draws, x: np.ndarray, y: np.ndarray, shifts: bool) -> Calibrat
             minimize(loss, start, jac=True, method="L-BFGS-B", bounds=[(-20, 20)] * len(start)).x
         )
 
-# %% ../../nbs/estimator/23_calibration.ipynb #b8fee8e9
+# %% ../../nbs/estimator/23_calibration.ipynb #ebad712a
 FEWEST_ROWS = 19
 LOWER_LEVELS = {0.005: 400, 0.025: 100, 0.05: 0, 0.1: 100, 0.25: 0}  # each with the rows that it needs
 
@@ -57,6 +57,16 @@ def _levels(draws: Draws, x: Any, y: np.ndarray, shifts: bool) -> tuple[list[flo
     return [0.0, *(asked * (1 - 1e-9) + levels * 1e-9).tolist(), 1.0], [0.0, *levels.tolist(), 1.0]
 
 
+def _unbiased(draws: Draws, found: Calibration, x: np.ndarray, y: np.ndarray) -> Calibration:
+    """The likeliest shift follows the bulk of skewed rows. The prediction is a mean, so it must follow theirs."""
+
+    def bias(shift: float) -> float:
+        return float(np.mean(draws.calibrated(replace(found, shift=[shift])).predict(x) - y))
+
+    low, high = found.shift[0] - 2, found.shift[0] + 2
+    return replace(found, shift=[brentq(bias, low, high, xtol=1e-4)]) if bias(low) < 0 < bias(high) else found
+
+
 def calibration_for(draws: Draws, x: Any, y: np.ndarray, shifts: bool = True) -> Calibration:
     """What would have made uncalibrated `draws` right on these rows. Without `shifts` it favours neither side."""
     if len(y) < FEWEST_ROWS:
@@ -69,6 +79,7 @@ def calibration_for(draws: Draws, x: Any, y: np.ndarray, shifts: bool = True) ->
     found = Calibration(found.shift.tolist(), float(found.log_factor))
     if draws.classifies:
         return found
+    found = _unbiased(draws, found, some, y[rows]) if shifts else found
     asked, levels = _levels(moved := draws.calibrated(found), x, y, shifts)
     return replace(
         found, asked=asked, levels=levels, moved=float(np.mean(moved.predict(some) - draws.predict(some)))

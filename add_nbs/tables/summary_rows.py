@@ -112,7 +112,7 @@ def _figures(row: int, x: np.ndarray, texts: list, plain: np.ndarray) -> np.ndar
 
 _STATISTICS = "sum", "mean", "std", "var", "sem", "count"
 
-# %% ../../nbs/internals/tables/11_summary_rows.ipynb #a5f663ec
+# %% ../../nbs/internals/tables/11_summary_rows.ipynb #0c0cea96
 class Summaries(NamedTuple):
     """Masks of the rows that summarise others, and of those that may."""
 
@@ -136,7 +136,7 @@ def find_summaries(cells: pd.DataFrame, first: Sequence[str] = (), decimal: str 
     (slack, digits), labelled, sizes = _rounding_and_digits(x), kinds > 0, np.bincount(kinds)
     for way in (slice(None), slice(None, None, -1)):  # and upwards, for totals that stand above their rows
         evidence = _sums(x[way], slack[way], digits[way], labelled[way])
-        chain = (evidence > 0).sum() > 2 and evidence[-2:].any() and evidence.sum() >= 4
+        chain = (evidence > 0).sum() > 1 and evidence[-2:].any() and evidence.sum() >= 4
         found[way] |= evidence > np.where(chain, 0, np.where(labelled[way], 1.5, 4))
     rare = labelled & (sizes[kinds] <= max(1, len(x) / 3))
     for row in np.flatnonzero(rare & ~found)[::-1][: max(10, min(100, 1_000_000 // len(x)))]:
@@ -151,9 +151,9 @@ def find_summaries(cells: pd.DataFrame, first: Sequence[str] = (), decimal: str 
     doubtful = total & rare & towers & (len(x) > 10)
     for row in range(max(5, len(x) - 3), len(x)):
         above = np.nan_to_num(x[:row][~found[:row]])
-        doubtful[row] |= (
-            np.isclose(x[row], above.sum(0), 1e-3, 0) & (abs(x[row]) > 3 * abs(above).max(0, initial=0))
-        ).any()
+        tall = abs(x[row]) > 3 * abs(above).max(0, initial=0)
+        doubtful[row] |= (tall & np.isclose(x[row], above.sum(0), 1e-3, 0)).any()
+        found[row] |= (tall & np.isclose(x[row], above.sum(0), 1e-9, 0) & (digits[row] >= 3)).any()
     return Summaries(found, doubtful & ~found)
 
 

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['MOST_EMPTY', 'workbook_rows']
 
-# %% ../../nbs/internals/tables/12_workbooks.ipynb #21a40450
+# %% ../../nbs/internals/tables/12_workbooks.ipynb #5ad6b374
 import io
 import re
 import zipfile
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -93,7 +94,7 @@ def _prepared(archive: zipfile.ZipFile) -> io.BytesIO:
             other.writestr(name, part)
     return content
 
-# %% ../../nbs/internals/tables/12_workbooks.ipynb #436a3470
+# %% ../../nbs/internals/tables/12_workbooks.ipynb #5c7f5438
 def workbook_rows(path: Path, sheet: str | None, expected: Sequence[str], notes: list[str]) -> Rows:
     """Each row of a sheet, with its number. A formula gives the value that was last saved."""
     from python_calamine import CalamineError, CalamineWorkbook
@@ -119,7 +120,10 @@ def workbook_rows(path: Path, sheet: str | None, expected: Sequence[str], notes:
     notes += [f"Read the sheet {title!r}."] * (len(book.sheet_names) > 1)
     if not cells.start:
         return
-    merged = _merged_down(cells.merged_cell_ranges or _merged_in_ods(ods, title), cells.end)
+    ranges = _merged_in_ods(ods, title)
+    with suppress(CalamineError):  # it knows none of ods or xlsb
+        ranges = cells.merged_cell_ranges or ranges
+    merged = _merged_down(ranges, cells.end)
     if merged:
         notes.append(f"Gave each merged cell's value to all the rows that it spans, as in row {min(merged)}.")
     spread: dict[int, Any] = {}  # each column's last cell of its own
