@@ -111,7 +111,7 @@ def _usable_rows(
     stray = stray_targets(x, y, code) & ~np.isin(y, request.bounds or ())
     return numbers[~stray], doubts.stray_rows(y, stray, numbers)
 
-# %% ../../nbs/estimator/14_estimators.ipynb #8ecb6ccb
+# %% ../../nbs/estimator/14_estimators.ipynb #315b7c90
 class _BNN(Reader):
     """Bayesian networks that choose their own depth, width and inputs, drawn from one posterior.
 
@@ -265,6 +265,7 @@ class _BNN(Reader):
             every = max(1, theta.shape[0] * theta.shape[1] // kept_draws(request, len(x), network.size))
             draws = Draws(features, network, theta[:, ::-every].copy(), likelihood)
             features.holes = features.holes if draws.classifies else findings.find_holes(draws, data.x)
+            del data  # a copy of the whole table
             rows = np.random.default_rng(seed).permutation(len(x))[:MOST_REAL]
             self._measure(request, draws, theta, accounts, (x, y, weights), rows)
             if worth.relative and self.task == "regression" and not known_noise:

@@ -23,14 +23,14 @@ from ..harness.experiment import Experiment, Fit, Job, Outcome, Results, Verdict
 from ..harness.settings import Profile
 from ...style import BLUE, GREEN, GREY, ORANGE, panels
 
-# %% ../../../nbs/results/depth/09_add_resnet.ipynb #999cc79e
+# %% ../../../nbs/results/depth/09_add_resnet.ipynb #ae22f2b7
 def trained(
     net: torch.nn.Module, x: Tensor, y: Tensor, steps: int, kl_weight: float = 0.0, again: bool = False
 ) -> torch.nn.Module:
     """`net` after so many steps on 128 images each, in `eval()` mode. Training `again` is gentler, and has no warm-up."""
     optimiser = torch.optim.Adam(net.parameters(), fused=True)
     rates = torch.optim.lr_scheduler.OneCycleLR(
-        optimiser, 0.002 if again else 0.006, steps, pct_start=0.2, cycle_momentum=False
+        optimiser, 0.002 if again else 0.006, max(steps, 10), pct_start=0.2, cycle_momentum=False
     )
     for step in range(steps):
         rows = torch.randint(len(y), (128,))
