@@ -19,7 +19,7 @@ from sklearn.metrics import log_loss, r2_score
 
 from add_nbs import BNNClassifier, BNNRegressor, load
 from add_nbs.cli import main
-from add_nbs.commands.fit_table import held_out_rows, score
+from add_nbs.commands.held_out import held_out_rows, score
 from add_nbs.errors import UserError
 from add_nbs.estimator import sampled_fit
 from add_nbs.estimator.report import page as report
