@@ -119,11 +119,14 @@ def test_a_warning_comes_once_and_names_its_target_if_it_has_one():
     gaps, wild = X.assign(c=X.c.mask(X.index == 4)), Y.assign(wear=Y.wear.mask(Y.index == 9, 50))
     with warnings.catch_warnings(record=True, action="always") as caught:
         model = BNNRegressor(**TINY | {"steps": 20, "inference": "variational"}).fit(
-            gaps, wild, np.full(60, 3)
+            pd.concat([gaps, gaps[40:]]), pd.concat([wild, wild[40:]])
         )
         model.predict_interval(gaps)
     said = [str(warning.message) for warning in caught]
-    assert [sum(words in text for text in said) for words in ("missing cell", "times on average")] == [2, 1]
+    assert [sum(words in text for text in said) for words in ("missing cell", "repeat an earlier row")] == [
+        2,
+        1,
+    ]
     [far] = [warning.message for warning in caught if "Far from" in str(warning.message)]
     assert isinstance(far, DataWarning) and re.match("Target 'wear': .* row 9", str(far))
     assert str(far) in model.doubts_ and model.summary().count("often too narrow") == 1
