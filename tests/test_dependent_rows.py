@@ -89,7 +89,7 @@ def test_bad_groups_are_refused():
 def test_copies_and_their_weights_give_the_model_of_the_original_rows():
     X, y, _ = (part[:60] for part in sites())
     expected, rows = short(steps=500).fit(X, y).predict_interval(X), np.tile(np.arange(60), 4)
-    with pytest.warns(DataWarning, match="180 of 240 rows repeat"):
+    with pytest.warns(DataWarning, match="180 rows repeat"):
         assert_array_equal(short(steps=500).fit(X.iloc[rows], y[rows]).predict_interval(X), expected)
     assert_array_equal(short(steps=500).fit(X, y, np.full(60, 4)).predict_interval(X), expected)
 

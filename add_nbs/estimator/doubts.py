@@ -20,11 +20,11 @@ from .features import tame_range
 from ..tables.columns import DataWarning
 from ..tables.summary_rows import described, find_summaries
 
-# %% ../../nbs/estimator/19_doubts.ipynb #675ec250
+# %% ../../nbs/estimator/19_doubts.ipynb #2f00ede7
 def copied_rows(copies: int, n_rows: int) -> list[str]:
     """A sentence, if many rows were taken for copies."""
     remark = (
-        f"{copies:,} of {n_rows:,} rows repeat an earlier row exactly, target included, and not by chance. "
+        f"{copies:,} rows repeat an earlier row exactly, target included, and not by chance. "
         "They gave that row more weight, and did not count as new evidence."
     )
     return [remark] * (copies > n_rows / 10)
