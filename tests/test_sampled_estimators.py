@@ -143,8 +143,8 @@ def test_a_warm_start_goes_on_from_the_last_fit_in_fewer_steps(monkeypatch):
 
 
 def test_repeated_rows_are_warned_of_but_not_rows_that_repeat_by_chance():
-    with pytest.warns(DataWarning, match="400 of 500 rows repeat"):
-        assert "400 of 500" in short(steps=1000).fit(np.tile(X, (5, 1)), np.tile(Y, 5)).summary()
+    with pytest.warns(DataWarning, match="400 rows repeat"):
+        assert "400 rows repeat" in short(steps=1000).fit(np.tile(X, (5, 1)), np.tile(Y, 5)).summary()
     with warnings.catch_warnings(action="error"):
         short(BNNClassifier, steps=1000).fit(X > 0, Y > 0)
 
