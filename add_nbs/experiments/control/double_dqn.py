@@ -98,7 +98,7 @@ def play(
         returns, reached = returns + reward * ~reached, reached | done
     return Episodes(returns, reached, np.stack(paths, 1))
 
-# %% ../../../nbs/results/control/04_double_dqn.ipynb #1dac1009
+# %% ../../../nbs/results/control/04_double_dqn.ipynb #8210b5f1
 SIDE_BY_SIDE, TRIAL_EVERY, TRIAL_EPISODES = 10, 25, 20
 
 
@@ -113,7 +113,7 @@ def practise(agent: Agent, move: Move, episodes: int, seed: int) -> Transitions:
     memory = Transitions(states[0], numbers.astype(int), states[1], numbers, numbers.astype(bool))
     for enough in [*range(TRIAL_EVERY, episodes, TRIAL_EVERY), episodes]:
         while ended < enough:
-            explores = rng.random(n) < max(0.15, 0.99**ended)
+            explores = rng.random(n) < max(0.15, 0.995**ended)
             action = np.where(explores, rng.integers(task.n_actions, size=n), agent(state))
             step = task.settle(state, move(state, action))
             for column, values in zip(memory, (state, action, *step), strict=True):
