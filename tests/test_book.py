@@ -44,38 +44,55 @@ def relative_links(text):
     return [target for target in targets if target and not re.match(r"\w+:", target)]
 
 
+def is_chapter(notebook):
+    return notebook.relative_to(TOP / "nbs").parts[0] in (
+        "start",
+        "depth",
+        "horseshoe",
+        "sampling",
+        "results",
+    )
+
+
+def module_of(notebook):
+    found = re.search(r"#\| default_exp ([\w.]+)", notebook.read_text(encoding="utf-8"))
+    return found and found[1]
+
+
 def test_the_book_is_found():
     assert len(NOTEBOOKS) > 90 and len(PAGES) > len(CATALOGUE)
 
 
-def test_the_index_leads_to_every_notebook():
-    index = TOP / "nbs" / "index.ipynb"
-    linked = {(index.parent / link).resolve() for link in relative_links(prose(index))}
-    assert [path.name for path in NOTEBOOKS if path not in {index, *linked}] == []
-
-
-def test_the_index_has_each_notebooks_own_title():
-    index = prose(TOP / "nbs" / "index.ipynb").lower()
-    titles = {
-        path: prose(path).partition("\n")[0].removeprefix("# ") for path in TOP.glob("nbs/*/**/[0-9]*.ipynb")
+def test_a_notebook_outside_the_chapters_lies_where_its_module_does():
+    found = {path: module_of(path) for path in NOTEBOOKS if not is_chapter(path)}
+    guessed = {
+        path: ".".join([*path.relative_to(TOP / "nbs").parts[:-1], re.sub(r"^\d\d_", "", path.stem)])
+        for path in found
     }
-    links = {path: f"[{title}]({path.relative_to(TOP / 'nbs').as_posix()})" for path, title in titles.items()}
-    assert [links[path] for path in NOTEBOOKS if path in links and links[path].lower() not in index] == []
+    assert len(found) > 100 and {p.name: m for p, m in found.items() if m not in (None, guessed[p])} == {}
 
 
-def neighbours():
-    """Each pair of chapters that follow one another in a folder. The internals have no order of reading."""
-    chapters = [
-        path
-        for path in NOTEBOOKS
-        if path.name[0].isdigit() and "internals" not in path.relative_to(TOP).parts
+def test_the_index_leads_to_every_chapter_under_its_own_title():
+    index = prose(TOP / "nbs" / "index.ipynb").lower()
+    links = [
+        f"[{prose(path).splitlines()[0].removeprefix('# ')}]({path.relative_to(TOP / 'nbs').as_posix()})"
+        for path in filter(is_chapter, NOTEBOOKS)
     ]
-    return [(a, b) for a, b in pairwise(chapters) if a.parent == b.parent]
+    assert len(links) > 40 and [link for link in links if link.lower() not in index] == []
+
+
+def neighbours(notebooks=NOTEBOOKS):
+    """Each pair of numbered notebooks that follow one another in a folder."""
+    numbered = sorted(
+        (path for path in notebooks if path.name[0].isdigit()), key=lambda p: (p.parent, p.name)
+    )
+    return [(a, b) for a, b in pairwise(numbered) if a.parent == b.parent]
 
 
 def test_neighbouring_chapters_are_linked_and_none_links_to_itself():
-    apart = [a.name for a, b in neighbours() if b.name not in prose(a) and a.name not in prose(b)]
-    assert len(neighbours()) > 40 and apart == []
+    pairs = neighbours(filter(is_chapter, NOTEBOOKS))
+    assert len(pairs) > 40
+    assert [a.name for a, b in pairs if b.name not in prose(a) and a.name not in prose(b)] == []
     assert [path.name for path in NOTEBOOKS if path.name in relative_links(prose(path))] == []
 
 

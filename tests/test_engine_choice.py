@@ -93,6 +93,6 @@ def test_the_digest_of_a_fit_covers_the_code_that_it_runs(monkeypatch):
     assert shared | {"baselines.fused_dropout", "baselines.pbp"} <= behind["depth.fits"]
     assert shared | {"baselines.fused_vmg", "training.fused.horseshoe"} <= behind["horseshoe.fits"]
     assert (
-        shared | {"estimator.draws", "sampling.kernel", "estimator.targets.several"}
+        shared | {"estimator.draws", "sampling.kernel", "estimator.several_targets"}
         <= behind["accuracy.contenders"]
     )

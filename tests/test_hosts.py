@@ -19,8 +19,7 @@ from sklearn.feature_selection import RFE, SelectFromModel, SequentialFeatureSel
 
 from add_nbs import BayesResNet, BNNClassifier, BNNRegressor, HorseshoeNet, load, nn
 from add_nbs.errors import UserError
-from add_nbs.estimator import variational_fit
-from add_nbs.estimator.inputs import memory, rows
+from add_nbs.estimator import memory, rows, variational_fit
 from add_nbs.tables.columns import DataWarning
 from add_nbs.training import progress
 from add_nbs.training.schedules import Schedule, TrainingSet

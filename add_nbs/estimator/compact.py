@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..errors import UserError
 from .compact_fit import PlainNetwork
 from .draws import in_pieces
-from .inputs.reader import Reader
+from .reader import Reader
 from .serving.onnx_files import write_module
 from ..training.host import usual_settings
 

@@ -17,8 +17,8 @@ from numpy.typing import ArrayLike
 
 from ..errors import UserError, require_count
 from .draws import Draws, pooled
-from .inputs.seeds import as_generator
 from .recalibrated import Relevelled
+from .seeds import as_generator
 
 # %% ../../nbs/estimator/06_distribution.ipynb #982cceac
 def _interval(mixture: Any, level: float, step: float, closed_above: bool) -> np.ndarray:

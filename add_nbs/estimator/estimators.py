@@ -34,10 +34,7 @@ from .distribution import PredictiveDistribution
 from .draws import Draws
 from .effects import main_effects
 from .encoding import Encoder
-from .inputs.memory import require_memory
-from .inputs.reader import Reader, require_finite
-from .inputs.seeds import as_generator, as_random_state
-from .inputs.weights import for_unweighted_rows, row_weights
+from .memory import require_memory
 from add_nbs.estimator.model_files import (
     build_hyperprior,
     describe_hyperprior,
@@ -46,22 +43,25 @@ from add_nbs.estimator.model_files import (
     read_model,
 )
 from .random_effects import InGroups, learn_groups, with_new_categories
+from .reader import Reader, require_finite
 from .recalibrated import Calibration
 from .relevance import relevance
 from .requests import Request, read_arguments
 from .sampled_fit import fit_sampled, kept_draws
 from .scaling import learn_features, training_set
+from .seeds import as_generator, as_random_state
 from .serving.onnx_files import write_onnx
 from .summary import in_words
-from .targets import several
-from add_nbs.estimator.targets.choice import (
+from add_nbs.estimator.targets import (
     MOST_STRAYS,
     likelihood_for,
     onto_bounds,
     require_support,
+    several,
     stray_targets,
 )
 from .variational_fit import fit_variational, full_network
+from .weights import for_unweighted_rows, row_weights
 from ..files import write_atomically
 from ..priors.hyperpriors import HyperPrior
 from ..sampling.likelihoods import Categorical

@@ -23,7 +23,7 @@ from .draws import Draws
 from .features import Features
 from .old_formats import OldDraws, upgraded
 from .recalibrated import Calibration
-from .targets.several import SeveralDraws
+from .several_targets import SeveralDraws
 from ..priors.hyperpriors import HYPERPRIORS, HyperPrior
 from ..sampling.likelihoods import Categorical, Count, Gaussian, LogNormal, StudentT
 from ..sampling.link import Link

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UserError, require_choice, require_count, require_positive
-from .targets.choice import LIKELIHOODS, Bounds
+from .targets import LIKELIHOODS, Bounds
 from ..priors.hyperpriors import HyperPrior, as_hyperprior
 from ..sampling.chains import Plan
 from ..sampling.gibbs import can_sample, ladder

@@ -15,7 +15,7 @@ import torch
 
 from .draws import Draws
 from .features import Features
-from .inputs.memory import require_memory
+from .memory import require_memory
 from .requests import EFFORTS, Request
 from ..priors.hyperpriors import InverseGamma
 from ..sampling.chains import Plan, sample

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .features import Features
-from .inputs.memory import require_memory
+from .memory import require_memory
 from .requests import Request
 from ..fingerprints import derive_seed
 from ..networks import likelihoods as trained
