@@ -285,14 +285,15 @@ def _add_reproduce(commands: Any) -> None:
     either("--fresh", action="store_true", help="retrain even the fits that this computer has cached")
     either("--from-results", action="store_true", help="only redraw, from stored results")
 
-# %% ../nbs/07_cli.ipynb #1055cf37
+# %% ../nbs/07_cli.ipynb #b67e78b7
 def _bench(args: argparse.Namespace) -> None:
     if args.gpu:
-        from add_nbs.experiments.speed.gpu import as_table, gpu_bench, publish
+        from add_nbs.experiments.harness.settings import checkout
+        from add_nbs.experiments.speed.gpu import GPU, as_table, gpu_bench
 
         found = list(gpu_bench(say=_say))
         print(json.dumps(found, indent=1) if args.json else as_table(found))
-        for path in publish(found):
+        for path in GPU.publish(found) if checkout() else []:
             _say(f"wrote {_short(path)}")
         return
     from add_nbs.experiments.speed.bench import as_text, bench

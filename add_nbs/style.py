@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'PURPLE', 'SKY', 'GREY', 'BLACK', 'PALETTE', 'COLOURS', 'LABELS', 'label', 'style',
-           'panels', 'render', 'show']
+           'panels', 'headline', 'legend_below', 'render', 'show']
 
-# %% ../nbs/05_style.ipynb #b8ede908
+# %% ../nbs/05_style.ipynb #dc24753c
+import textwrap
 from contextlib import AbstractContextManager
 from io import BytesIO
 from typing import Any
@@ -35,7 +36,7 @@ def label(name: str) -> str:
     """How a method or hyper-prior is written in a legend or table."""
     return LABELS.get(name, name)
 
-# %% ../nbs/05_style.ipynb #b9a015d1
+# %% ../nbs/05_style.ipynb #98c48e3e
 def style() -> AbstractContextManager[None]:
     """Use as `with style():` around drawing."""
     settings: Any = {
@@ -55,6 +56,18 @@ def panels(rows: int = 1, columns: int = 1, size: tuple[float, float] = (3.4, 2.
     """A figure and its axes, like `plt.subplots`. `size` is that of one panel, in inches."""
     figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     return figure, figure.subplots(rows, columns, **options)
+
+
+def headline(figure: Figure, finding: str) -> None:
+    """Put a figure's finding above it, in room of its own."""
+    lines = textwrap.wrap(finding, int(10.5 * figure.get_figwidth()))
+    figure.set_figheight(figure.get_figheight() + 0.1 + 0.2 * len(lines))
+    figure.suptitle("\n".join(lines), x=0.01, ha="left", size=11, weight="bold")
+
+
+def legend_below(figure: Figure, ax: Any, columns: int, **options: Any) -> None:
+    """One legend for the whole figure, with the entries of this panel."""
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=columns, **options)
 
 
 def render(figure: Figure, kind: str = "png", dpi: int = 130) -> bytes:

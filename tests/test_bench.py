@@ -16,7 +16,9 @@ from add_nbs.experiments.speed import peers
 from add_nbs.experiments.speed.bench import ROUNDS, as_text, bench, case_of, turns
 from add_nbs.experiments.speed.cases import ALL_CASES, Case, batches, first_weights, table
 from add_nbs.experiments.speed.isolation import isolated
-from add_nbs.experiments.speed.page import publish, refreshed, step_table, stored_records
+from add_nbs.experiments.speed.large_tables import LARGE_TABLES
+from add_nbs.experiments.speed.page import BENCH, publish, step_table
+from add_nbs.experiments.speed.sampler import SAMPLER
 from add_nbs.networks.resnet import BayesResNet
 from add_nbs.training.torch_engine import TorchEngine
 
@@ -163,9 +165,10 @@ def test_a_failed_process_says_why():
         list(isolated("builtins:int", "many"))
 
 
-def test_the_page_is_current():
-    page = (TOP / "docs" / "speed.md").read_text(encoding="utf-8")
-    assert page == refreshed(page, stored_records(TOP)), "remake it with the command at the end of the page"
+@pytest.mark.parametrize("measured", [BENCH, SAMPLER, LARGE_TABLES], ids=lambda measured: measured.name)
+def test_the_page_is_current(measured):
+    page = (TOP / "docs" / f"{measured.page}.md").read_text(encoding="utf-8")
+    assert page == measured.shown(page, measured.stored(TOP)), "remake it with the command in the page"
 
 
 def test_a_new_run_changes_the_measured_part_only(pretend, tmp_path):
@@ -173,8 +176,8 @@ def test_a_new_run_changes_the_measured_part_only(pretend, tmp_path):
     (tmp_path / "figures" / "results" / "bench.json").write_text(json.dumps(list(bench(all_cases=True))))
     (tmp_path / "docs").mkdir()
     old = Path(shutil.copy(TOP / "docs" / "speed.md", tmp_path / "docs")).read_text(encoding="utf-8")
-    picture, page = publish(tmp_path)
+    picture, _, page = publish(tmp_path)
     new = page.read_text(encoding="utf-8")
     assert picture.read_bytes().startswith(b"\x89PNG")
     assert "| structured horseshoe | 500 | 32 | 20 | 4.0 | 10.0 | 900 |  | **90.00** |" in new
-    assert refreshed(new, stored_records(TOP)) == old
+    assert BENCH.shown(new, BENCH.stored(TOP)) == old

@@ -1,10 +1,8 @@
 """Large tables: no needless copy, a fit that stops when asked, and a manual that matches the stored run."""
 
-import json
 import signal
 import threading
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +14,8 @@ from threadpoolctl import threadpool_limits
 from add_nbs import BNNRegressor
 from add_nbs.estimator import scaling, variational_fit
 from add_nbs.estimator.scaling import mean_and_scale
-from add_nbs.experiments.speed import growth, large_tables
+from add_nbs.experiments.speed import large_tables
+from add_nbs.experiments.speed.large_tables import Case
 from add_nbs.sampling import chains
 from add_nbs.training import threads
 from add_nbs.training.threads import side_by_side
@@ -27,43 +26,19 @@ X, Y, _ = large_tables.friedman(200, 5, seed=0)
 PATIENCE = 120  # seconds, so that a broken test fails and does not hang
 
 
-def test_the_manual_shows_the_stored_run():
-    record = json.loads((TOP / large_tables.RESULTS).read_text())
-    page = (TOP / large_tables.PAGE).read_text(encoding="utf-8")
-    assert record["cases"] and page == large_tables.updated(page, record)
-
-
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux")
 def test_each_case_is_stored_as_it_ends(tmp_path, monkeypatch):
     monkeypatch.setattr(large_tables, "_in_a_new_process", lambda function, *arguments: function(*arguments))
-    (page := tmp_path / large_tables.PAGE).parent.mkdir()
-    page.write_text(f"above\n{large_tables.START}\nstale\n{large_tables.END}\nbelow")
+    (page := tmp_path / "docs/large-tables.md").parent.mkdir()
+    page.write_text("above\n<!-- measured -->\nstale\n<!-- end of measured -->\nbelow")
     with pytest.raises(ValueError, match="members"):
-        large_tables.measure([(234, 6, {"members": 1, "steps": 50}), (99, 6, {"members": 0})], top=tmp_path)
-    [case] = json.loads((tmp_path / large_tables.RESULTS).read_text())["cases"]
+        large_tables.measure(
+            [Case(234, 6, 3, {"members": 1, "steps": 50}), Case(99, 6, 0, {"members": 0})], top=tmp_path
+        )
+    [case] = large_tables.LARGE_TABLES.stored(tmp_path)["cases"]
     assert case["rmse"] > case["noise"] > 0.8 and case["fit"]["peak_mb"] >= case["fit"]["before_mb"] > 0
     text = page.read_text()
-    assert "| 234 | 6 | 1 |" in text and "stale" not in text and text.endswith("below")
-
-
-def test_the_manual_shows_the_stored_growth():
-    record = json.loads((TOP / growth.RESULTS).read_text())
-    page = (TOP / large_tables.PAGE).read_text(encoding="utf-8")
-    assert len(record["pairs"]) == len(growth.PAIRS) and page == growth.updated(page, record)
-
-
-@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux")
-def test_growth_is_stored_as_ratios(tmp_path, monkeypatch):
-    monkeypatch.setattr(growth, "isolated", lambda name, sizes: growth.costs(sizes))
-    monkeypatch.setattr(growth, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
-    (page := tmp_path / large_tables.PAGE).parent.mkdir()
-    page.write_text(f"{growth.START}\nstale\n{growth.END}")
-    small = growth.Size(60, 5, 3, 50, {"depth": 1, "width": 2, "steps": 8, "noise": "constant"})
-    [(a, b)] = growth.measure([(small, small._replace(columns=50))], tmp_path)["pairs"]
-    assert (a["features"], b["features"]) == (8, 53) and (tmp_path / growth.RESULTS).exists()
-    ratio, text = b["fit"]["seconds"] / a["fit"]["seconds"], page.read_text()
-    assert "| 5 to **50** |" in text and f": **{ratio:.1f}** |" in text and "stale" not in text
-    assert growth._cost(lambda: np.ones(10**7))["mb"] > 70 > growth._cost(list)["mb"]
+    assert "| 234 | 6 | 3 | 1 |" in text and "stale" not in text and text.endswith("below")
 
 
 @pytest.mark.parametrize("rows", [None, np.arange(199, 0, -2)])

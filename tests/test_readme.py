@@ -1,6 +1,5 @@
 """The README's figures are those of the stored results, and its example runs."""
 
-import json
 import re
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from add_nbs.experiments.accuracy.leaderboard import means
 from add_nbs.experiments.catalogue import find_experiment
 from add_nbs.experiments.reproduce import stored
 from add_nbs.experiments.speed import large_tables
-from add_nbs.experiments.speed.page import step_table, stored_records
+from add_nbs.experiments.speed.page import BENCH, step_table
 
 TOP = Path(__file__).parents[1]
 README = (TOP / "README.md").read_text(encoding="utf-8")
@@ -89,14 +88,14 @@ def holes():
 
 
 def speeds():
-    table = step_table(stored_records(TOP)).query("network == 'ARD-ADD'")
+    table = step_table(BENCH.stored(TOP)).query("network == 'ARD-ADD'")
     leads, small = table.iloc[:, -1].str.strip("*").astype(float), table.eval("width == 50 and batch == 32")
     yield f"50 32 {leads[small].min():.1f} {leads[small].max():.1f}"
     yield f"{leads[~small].min():.1f} {leads[~small].max():.1f}"
 
 
 def a_million_rows():
-    cases = json.loads((TOP / large_tables.RESULTS).read_text())["cases"]
+    cases = large_tables.LARGE_TABLES.stored(TOP)["cases"]
     ((fit, predict),) = ((c["fit"], c["predict"]) for c in cases if (c["rows"], c["columns"]) == (10**6, 10))
     yield from ["10", f"{fit['wall_seconds'] / 60:.1f} {fit['peak_mb'] / 1000:.1f}"]
     yield f"{predict['wall_seconds']:.1f}"

@@ -19,7 +19,7 @@ from torch.testing import assert_close
 from add_nbs import BayesResNet, BNNRegressor, HalfCauchy, HorseshoeNet, InverseGamma, LogUniform
 from add_nbs.baselines.dropout import DropoutNet
 from add_nbs.errors import DivergenceError, UserError
-from add_nbs.experiments.speed.gpu import as_table, gpu_timings, publish
+from add_nbs.experiments.speed.gpu import GPU, as_table, gpu_timings
 from add_nbs.networks import likelihoods
 from add_nbs.networks.removal import remove_dead, silence_rows
 from add_nbs.training import engines
@@ -266,7 +266,7 @@ def test_the_benchmark_runs_and_writes_the_manual(tmp_path):
     ]
     (page := tmp_path / "docs" / "scaling.md").parent.mkdir()
     page.write_text("before\n<!-- measured -->\nold\n<!-- end of measured -->\nafter")
-    stored, _ = publish(records, tmp_path)
+    stored, _ = GPU.publish(records, tmp_path)
     assert json.loads(stored.read_text()) == records and "CUDA graphs" in as_table(records)
     assert as_table(records) in page.read_text() and "old" not in page.read_text()
 

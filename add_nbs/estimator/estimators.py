@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_CLASSES', 'check_targets', 'BNNRegressor', 'BNNClassifier', 'load']
 
-# %% ../../nbs/estimator/14_estimators.ipynb #92cbb92c
+# %% ../../nbs/estimator/14_estimators.ipynb #b73453c5
 import copy
 import json
 import warnings
@@ -26,6 +26,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 
 from ..errors import DataError, UserError, require_count, require_positive
 from . import doubts, findings
+from . import several_targets as several
 from .calibration import calibration_for
 from .compact import CompactNetwork
 from .compact_fit import MOST_REAL, TOLERANCE, Compact, find_compact
@@ -57,7 +58,6 @@ from add_nbs.estimator.targets import (
     likelihood_for,
     onto_bounds,
     require_support,
-    several,
     stray_targets,
 )
 from .variational_fit import fit_variational, full_network

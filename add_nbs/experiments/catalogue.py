@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import UserError
 
-# %% ../../nbs/experiments/01_catalogue.ipynb #e10771d4
+# %% ../../nbs/experiments/01_catalogue.ipynb #1933a754
 CATALOGUE = {
     "add-fig1": ("depth.add_figures_1_2", "ADD, Figure 1: which weights share a scale"),
     "add-fig2": ("depth.add_figures_1_2", "ADD, Figure 2: the hyper-priors and their updates"),
@@ -19,7 +19,6 @@ CATALOGUE = {
     "add-fig3": ("depth.add_fig3", "ADD, Figure 3: the posterior of the residual block"),
     "add-fig4": ("depth.add_fig4", "ADD, Figure 4: robustness to depth"),
     "add-depth": ("depth.add_depth", "Ours: finding the depth"),
-    "add-conv": ("depth.add_conv", "Ours: depth in a convolutional network"),
     "add-resnet": ("depth.add_resnet", "Ours: shrinking an ordinary ResNet"),
     "add-structured": ("depth.add_structured", "Ours: ADD under a structured posterior"),
     "hs-uncertainty": ("horseshoe.hs_uncertainty", "Horseshoe: what a Bayesian network is for"),

@@ -6,7 +6,7 @@
 __all__ = ['KINDS', 'STATED', 'INFERRED', 'OTHER_RECIPE', 'OWN', 'REPORT_TITLE', 'DOCUMENTS', 'KEY', 'kind_of', 'summary',
            'report']
 
-# %% ../../nbs/experiments/04_reproduction_report.ipynb #1dfe26da
+# %% ../../nbs/experiments/04_reproduction_report.ipynb #24f06240
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -14,8 +14,9 @@ from collections.abc import Sequence
 import pandas as pd
 
 from .departures import DEPARTURES
-from .harness.experiment import Experiment, Results, Verdict
+from .harness.experiment import Experiment, Results
 from .harness.gallery import markdown, origin, verdict_table
+from .harness.verdicts import Verdict
 
 # %% ../../nbs/experiments/04_reproduction_report.ipynb #33daea6f
 KINDS = STATED, INFERRED, OTHER_RECIPE, OWN = (

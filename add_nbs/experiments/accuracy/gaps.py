@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PUBLISHED', 'GAPS', 'gap_split', 'fit_gap', 'means']
 
-# %% ../../../nbs/results/accuracy/09_gaps.ipynb #993ee615
+# %% ../../../nbs/results/accuracy/09_gaps.ipynb #ec7ce445
 import warnings
 
 import numpy as np
@@ -14,10 +14,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from scipy.stats import norm
 
-from ...data.metrics import rmse
 from ...estimator.estimators import BNNRegressor
-from ..harness.experiment import Experiment, Fit, Job, Outcome, Results, Verdict, plus_minus
+from .contenders import scores_of
+from ..harness.experiment import Experiment, Fit, Job, Outcome, Results
 from ..harness.settings import Profile
+from ..harness.verdicts import Verdict, on_each, plus_minus
 from ...style import BLACK, BLUE, ORANGE, panels
 from ...tables.columns import DataWarning
 
@@ -41,35 +42,28 @@ def gap_split(X: np.ndarray, column: int) -> tuple[np.ndarray, np.ndarray]:
     end = len(X) - third - (len(X) == 1599)
     return np.r_[order[:third], order[end:]], order[third:end]
 
-# %% ../../../nbs/results/accuracy/09_gaps.ipynb #635b0184
+# %% ../../../nbs/results/accuracy/09_gaps.ipynb #1758fa80
 def fit_gap(job: Job) -> list[Outcome]:
-    """Fit the default regressor outside each gap, and score it inside."""
+    """Fit the default regressor outside a gap, and score it inside."""
     assert job.table is not None
-    (X, y), outcomes = job.table, []
-    for fit in job.fits:
-        train, test = gap_split(X, fit["split"])
-        model = BNNRegressor(steps=fit["steps"] or "auto", prune=False, random_state=fit.seed() % 2**31)
-        with warnings.catch_warnings(action="ignore", category=DataWarning):
-            dist = model.fit(X[train], y[train]).predict_dist(X[test])
-        truth, (lower, upper) = y[test], dist.interval(0.9)
-        row = {
-            "ll": dist.log_prob(truth).mean(),
-            "gaussian_ll": norm.logpdf(truth, dist.mean, dist.std).mean(),
-        }
-        row |= {"coverage90": np.mean((lower <= truth) & (truth <= upper)), "rmse": rmse(truth, dist.mean)}
-        outcomes.append(Outcome(row, {}))
-    return outcomes
+    (fit,), (X, y) = job.fits, job.table
+    train, test = gap_split(X, fit["split"])
+    model = BNNRegressor(steps=fit["steps"] or "auto", prune=False, random_state=fit.seed() % 2**31)
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
+        dist = model.fit(X[train], y[train]).predict_dist(X[test])
+    as_gaussian = {"gaussian_ll": norm.logpdf(y[test], dist.mean, dist.std).mean()}
+    return [Outcome(scores_of(dist, y[test]) | as_gaussian, {})]
 
 
 def _fits(profile: Profile) -> list[Fit]:
-    settings = {"steps": profile.count("gaps.steps", least=0), "seed": profile.count("seed", least=0)}
+    settings = profile.sizes("gaps", "steps", least=0)
     return [
         Fit(fit_gap, {"dataset": dataset, "split": column}, settings, gpu=False)
         for dataset in profile.datasets("gaps.datasets")
         for column in range(min(profile.count("gaps.splits"), PUBLISHED.get(dataset, (1,))[0]))
     ]
 
-# %% ../../../nbs/results/accuracy/09_gaps.ipynb #0756eb2e
+# %% ../../../nbs/results/accuracy/09_gaps.ipynb #fcec199f
 def means(results: Results) -> pd.DataFrame:
     """Each table's means over its splits, and the best published figure."""
     found = results.rows.groupby("dataset", sort=False)[["ll", "gaussian_ll", "coverage90"]].mean()
@@ -85,15 +79,8 @@ def _claims(results: Results) -> list[Verdict]:
         "90% intervals cover 85% to 95%": found["coverage90"].between(0.85, 0.95),
     }
     return [
-        Verdict(claim, "mean over the splits, on each table", None, _count(holds), [*holds])
-        for claim, holds in rules.items()
+        on_each(claim, "mean over the splits, on each table", None, holds) for claim, holds in rules.items()
     ]
-
-
-def _count(holds: pd.Series) -> str:
-    return f"on {holds.sum()} of {len(holds)}" + f"; not on {', '.join(holds.index[~holds])}" * (
-        not holds.all()
-    )
 
 
 def _tables(results: Results) -> dict[str, pd.DataFrame]:
@@ -129,7 +116,7 @@ def _draw(results: Results) -> Figure:
     right.axvline(0.9, color=BLACK, lw=0.9)
     right.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     right.set(title="coverage of 90% intervals", xlabel="share of test rows", ylim=(len(found) - 0.5, -0.5))
-    figure.legend(loc="outside upper center", ncols=3)
+    figure.legend(loc="outside lower center", ncols=3)
     return figure
 
 

@@ -6,25 +6,24 @@
 __all__ = ['METHODS', 'COVERAGE', 'ORDER', 'PUBLISHED', 'TARGETS', 'LEADERBOARD', 'fits', 'means', 'draw', 'published', 'tables',
            'claims']
 
-# %% ../../../nbs/results/accuracy/01_leaderboard.ipynb #cf791ca8
+# %% ../../../nbs/results/accuracy/01_leaderboard.ipynb #614fd91e
 from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, PercentFormatter
 
 from .contenders import leaderboard_splits, rival_fits, train_estimator
-from ..harness.comparisons import with_error
-from ..harness.experiment import Experiment, Fit, Results, Verdict, plus_minus
+from ..harness.comparisons import draw_standings, with_error
+from ..harness.experiment import Experiment, Fit, Results
 from ..harness.settings import Profile
-from ...style import BLUE, GREEN, GREY, ORANGE, PURPLE, panels
+from ..harness.verdicts import Verdict, plus_minus
+from ...style import BLUE, GREEN, GREY, ORANGE, PURPLE
 
-# %% ../../../nbs/results/accuracy/01_leaderboard.ipynb #7eedaf09
+# %% ../../../nbs/results/accuracy/01_leaderboard.ipynb #2e6afe44
 def fits(profile: Profile) -> list[Fit]:
     """The rivals, and then the estimator."""
-    settings = {name: profile.count(f"leaderboard.{name}", least=0) for name in ("steps", "members")}
-    settings["seed"] = profile.count("seed", least=0)
+    settings = profile.sizes("leaderboard", "steps", "members", least=0)
     fits = rival_fits(profile)
     for dataset, split in leaderboard_splits(profile):
         labels = {"dataset": dataset, "method": "bnn", "split": split}
@@ -36,7 +35,7 @@ def means(results: Results, column: str) -> pd.DataFrame:
     """The mean of a column over the splits: one row for each data set, one column for each method."""
     return results.rows.pivot_table(column, "dataset", "method").reindex(results.levels("dataset"))
 
-# %% ../../../nbs/results/accuracy/01_leaderboard.ipynb #114ea168
+# %% ../../../nbs/results/accuracy/01_leaderboard.ipynb #55a6c763
 METHODS = {  # name, colour, marker
     "bnn": ("BNNRegressor", BLUE, "D"),
     "ngboost": ("NGBoost", ORANGE, "o"),
@@ -49,35 +48,7 @@ COVERAGE = 0.86, 0.97
 
 def draw(results: Results) -> Figure:
     """Each method's distance from the best score, and its coverage."""
-    rmse, ll, coverage = (means(results, column) for column in ("rmse", "ll", "coverage90"))
-    shown = [rmse.div(rmse.min(axis=1), axis=0), ll.rsub(ll.max(axis=1), axis=0), coverage]
-    figure, axes = panels(1, 3, size=(3.4, 1.6 + 0.45 * len(rmse)), sharey=True)
-    places = np.arange(len(rmse))
-    for ax, table in zip(axes, shown, strict=True):
-        for place in places[::2]:
-            ax.axhspan(place - 0.5, place + 0.5, color="0.95", lw=0, zorder=0)
-        for i, (method, (name, colour, marker)) in enumerate(METHODS.items()):
-            if method in table:
-                ax.plot(table[method], places + 0.17 * (i - 2), marker, color=colour, ms=5, label=name)
-    widest = max(shown[0].max(axis=None), 1.5), max(shown[1].max(axis=None), 0.5)
-    stretch = lambda r: np.arcsinh((r - 1) / 0.1), lambda s: 1 + 0.1 * np.sinh(s)
-    axes[0].set_xscale("function", functions=stretch)
-    axes[1].set_xscale("asinh", linear_width=0.1)
-    ticks = [1, 1.2, 1.5, 2, 3, 5, 10, 30, 100], [0, 0.1, 0.2, 0.5, 1, 2, 5, 10]
-    for ax, marks, most in zip(axes, ticks, widest, strict=False):
-        ax.set_xticks(marks, [f"{mark:g}" for mark in marks])
-        ax.set_xlim(marks[0] - 0.03, 1.25 * most)
-        ax.xaxis.set_minor_formatter(NullFormatter())
-        ax.tick_params(which="minor", length=0)
-    axes[0].set(title="test RMSE", xlabel="times the lowest (stretched axis)")
-    axes[1].set(title="test log-likelihood", xlabel="nats below the highest (stretched axis)")
-    axes[2].set(title="coverage of 90% intervals", xlabel="share of test rows")
-    axes[2].axvline(0.9, color="0.3", lw=0.8, zorder=1)
-    axes[2].xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    axes[0].set_yticks(places, rmse.index)
-    axes[0].set_ylim(len(rmse) - 0.5, -0.5)
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(METHODS))
-    return figure
+    return draw_standings(*(means(results, score) for score in ("rmse", "ll", "coverage90")), METHODS)
 
 # %% ../../../nbs/results/accuracy/01_leaderboard.ipynb #1079a96f
 ORDER = ["yacht", "boston", "energy", "concrete", "wine", "kin8nm", "power", "naval", "protein"]

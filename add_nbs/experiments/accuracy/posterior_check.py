@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['POSTERIOR_CHECK', 'fit_curve']
 
-# %% ../../../nbs/sampling/11_posterior_check.ipynb #b0fb7584
+# %% ../../../nbs/sampling/11_posterior_check.ipynb #044649b6
 from collections.abc import Callable
 from importlib.util import find_spec
 
@@ -17,18 +17,10 @@ from matplotlib.figure import Figure
 from ...errors import UserError
 from ...estimator.estimators import BNNRegressor
 from .nuts import numpyro_model, nuts
-from add_nbs.experiments.harness.experiment import (
-    Experiment,
-    Fit,
-    Job,
-    Outcome,
-    Results,
-    Verdict,
-    clearly_positive,
-    plus_minus,
-)
+from ..harness.experiment import Experiment, Fit, Job, Outcome, Results
 from ..harness.scoring import mixture
 from ..harness.settings import Profile
+from ..harness.verdicts import Verdict, clearly_positive, plus_minus
 from ...fingerprints import derive_seed
 from ...mixture import Mixture
 from ...networks.horseshoe import HorseshoeNet
@@ -36,7 +28,7 @@ from ...networks.likelihoods import GaussianNoise
 from ...sampling.chains import Plan, diagnose, sample
 from ...sampling.model import Model
 from ...sampling.network import Network
-from ...style import BLACK, BLUE, GREEN, GREY, ORANGE, PURPLE, RED, panels
+from ...style import BLACK, BLUE, GREEN, GREY, ORANGE, PURPLE, RED, legend_below, panels
 from ...training.recipes import horseshoe_schedule
 from ...training.schedules import TrainingSet
 from ...training.train import train
@@ -115,25 +107,21 @@ _METHODS: dict[str, tuple[Callable[[Fit, TrainingSet, str], _Curves], str]] = {
     "NUTS": (_nuts, GREY),
 }
 
-# %% ../../../nbs/sampling/11_posterior_check.ipynb #96fcfe2e
+# %% ../../../nbs/sampling/11_posterior_check.ipynb #44c7ed6e
 def fit_curve(job: Job) -> list[Outcome]:
     """Fit the curve by the method that the label names, and score it in the gap."""
-    outcomes = []
-    for fit in job.fits:
-        chains, variances = _METHODS[fit["method"]][0](fit, data := _rows(fit), job.device)
-        f, sd = np.concatenate(chains), np.sqrt(np.concatenate(variances))
-        band, gap = np.quantile(f, [0.05, 0.5, 0.95], 0), Mixture(f[:, _GAP], sd[:, _GAP]).blurred(1 / 3)
-        targets = _curve(_GRID[_GAP]) + _NOISE * np.random.default_rng(fit["split"]).normal(
-            size=(50, _GAP.sum())
-        )
-        row = {
-            "ll": np.mean([*map(gap.log_prob, targets)]),
-            "coverage90": np.mean([abs(gap.cdf(y) - 0.5) <= 0.45 for y in targets]),
-        }
-        row |= {name: (band[2] - band[0])[at].mean() for name, at in {"gap": _GAP, "among": _AMONG}.items()}
-        row["rhat"] = np.median(diagnose(chains)[0]) if len(chains) > 1 else np.nan
-        outcomes.append(Outcome(row, {"band": band.astype("f4"), "x": data.x[:, 0], "y": data.y}))
-    return outcomes
+    (fit,) = job.fits
+    chains, variances = _METHODS[fit["method"]][0](fit, data := _rows(fit), job.device)
+    f, sd = np.concatenate(chains), np.sqrt(np.concatenate(variances))
+    band, gap = np.quantile(f, [0.05, 0.5, 0.95], 0), Mixture(f[:, _GAP], sd[:, _GAP]).blurred(1 / 3)
+    targets = _curve(_GRID[_GAP]) + _NOISE * np.random.default_rng(fit["split"]).normal(size=(50, _GAP.sum()))
+    row = {
+        "ll": np.mean([*map(gap.log_prob, targets)]),
+        "coverage90": np.mean([abs(gap.cdf(y) - 0.5) <= 0.45 for y in targets]),
+    }
+    row |= {name: (band[2] - band[0])[at].mean() for name, at in {"gap": _GAP, "among": _AMONG}.items()}
+    row["rhat"] = np.median(diagnose(chains)[0]) if len(chains) > 1 else np.nan
+    return [Outcome(row, {"band": band.astype("f4"), "x": data.x[:, 0], "y": data.y})]
 
 
 def _fits(profile: Profile) -> list[Fit]:
@@ -181,7 +169,7 @@ def _claims(results: Results) -> list[Verdict]:
     )
     return [*verdicts, Verdict(claim, rule, None, plus_minus(gain), [clearly_positive(gain)])]
 
-# %% ../../../nbs/sampling/11_posterior_check.ipynb #768abe35
+# %% ../../../nbs/sampling/11_posterior_check.ipynb #9f223e25
 def _tables(results: Results) -> dict[str, pd.DataFrame]:
     names = {"among": "band among the rows", "gap": "band in the gap", "coverage90": "coverage in the gap"}
     names |= {"ll": "log-likelihood in the gap", "rhat": "R-hat", "seconds": "seconds"}
@@ -205,7 +193,7 @@ def _draw(results: Results) -> Figure:
         ax.plot(x, y, ".", color=BLACK, ms=3, label="training rows")
         ax.set(title=method, xlim=(-2, 2), ylim=(-2.6, 2.6), xlabel="input", ylabel="output")
         ax.label_outer()
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
+    legend_below(figure, axes[0, 0], 2)
     return figure
 
 

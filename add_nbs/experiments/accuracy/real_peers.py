@@ -111,7 +111,7 @@ def realmlp(trial: Trial, seed: int, rounds: int) -> tuple[Any, Trial]:
     filled = _changed(trial, "number", lambda column, seen: column.fillna(seen.median()).fillna(0))
     return model, _changed(filled, "category", lambda c, seen: _as_text(c, seen).astype("category"))
 
-# %% ../../../nbs/results/accuracy/07_real_peers.ipynb #90c6073a
+# %% ../../../nbs/results/accuracy/07_real_peers.ipynb #6fbc6409
 PEERS = {"catboost": catboost, "hgb": hgb, "realmlp": realmlp}
 LIBRARY_OF = {"catboost": "catboost", "realmlp": "pytabkit"}  # those that are optional
 
@@ -124,14 +124,12 @@ def _warm_up(method: str, classifies: bool) -> None:
 
 def train_peer(job: Job) -> list[Outcome]:
     """Fit, time and score the peer that the label `method` names."""
-    outcomes = []
-    for fit in job.fits:
-        trial = _changed(trial_of(fit), "datetime", _as_days)
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            _warm_up(fit["method"], bool(trial.classes))
-            model, trial = PEERS[fit["method"]](trial, fit["seed"], fit["rounds"])
-            start = time.process_time()
-            model.fit(trial.X, trial.y)
-            seconds = time.process_time() - start
-            outcomes.append(Outcome({"error": trial.error(model), "fit_seconds": seconds}, {}))
-    return outcomes
+    (fit,) = job.fits
+    trial = _changed(trial_of(fit), "datetime", _as_days)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        _warm_up(fit["method"], bool(trial.classes))
+        model, trial = PEERS[fit["method"]](trial, fit["seed"], fit["rounds"])
+        start = time.process_time()
+        model.fit(trial.X, trial.y)
+        seconds = time.process_time() - start
+        return [Outcome({"error": trial.error(model), "fit_seconds": seconds}, {})]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NOISE', 'TEST_ROWS', 'METHODS', 'MEASURES', 'ROWS_SWEEP', 'rows', 'fit_size', 'means']
 
-# %% ../../../nbs/results/accuracy/10_rows_sweep.ipynb #a80b3bde
+# %% ../../../nbs/results/accuracy/10_rows_sweep.ipynb #275b9b2d
 import time
 from typing import Any
 
@@ -16,13 +16,13 @@ from matplotlib.ticker import NullFormatter, PercentFormatter
 
 from ...data.metrics import rmse
 from ...estimator.estimators import BNNRegressor
-from .contenders import gp, hgb
+from .contenders import gp, hgb, scores_of
 from .real_estimator import seconds_without_compiling
-from ..harness.experiment import Experiment, Fit, Job, Outcome, Results, Verdict
+from ..harness.experiment import Experiment, Fit, Job, Outcome, Results
 from ..harness.settings import Profile
+from ..harness.verdicts import Verdict
 from ...fingerprints import derive_seed
-from ...mixture import Mixture
-from ...style import BLUE, GREEN, PURPLE, panels
+from ...style import BLUE, GREEN, PURPLE, legend_below, panels
 
 # %% ../../../nbs/results/accuracy/10_rows_sweep.ipynb #07ff2eb9
 NOISE, TEST_ROWS = 0.2, 2000
@@ -34,40 +34,29 @@ def rows(n: int, in_hole: bool, rng: np.random.Generator) -> tuple[np.ndarray, n
     x[:, 0] = rng.uniform(-1, 1, n) if in_hole else rng.uniform(1, 4, n) * rng.choice([-1, 1], n)
     return x, np.sin(2 * x[:, 0]) + 0.3 * x[:, 0] + x[:, 1] * np.cos(x[:, 2]) + NOISE * rng.normal(size=n)
 
-# %% ../../../nbs/results/accuracy/10_rows_sweep.ipynb #0f918795
-def _ours(fit: Fit, x: np.ndarray, y: np.ndarray, x_test: np.ndarray) -> tuple[Any, ...]:
-    model = BNNRegressor(steps=fit["steps"] or "auto", random_state=fit.seed() % 2**31)
-    seconds = seconds_without_compiling(lambda: model.fit(x, y))
-    dist = model.predict_dist(x_test)
-    return dist, dist.mean, *dist.interval(0.9), seconds
-
-
-def _rival(fit: Fit, x: np.ndarray, y: np.ndarray, x_test: np.ndarray) -> tuple[Any, ...]:
-    start, (method, limit) = time.process_time(), (gp, 30) if fit["method"] == "gp" else (hgb, 700)
-    found = method(x, y, x_test, fit.seed() % 2**31, limit)
-    dist = Mixture(found.mean[None], np.sqrt(found.variance + 0 * found.mean)[None])
-    return dist, found.mean, dist.quantile(0.05), dist.quantile(0.95), time.process_time() - start
-
-
+# %% ../../../nbs/results/accuracy/10_rows_sweep.ipynb #c6f6be9f
 def fit_size(job: Job) -> list[Outcome]:
     """Fit and score the method that the label names."""
-    outcomes = []
-    for fit in job.fits:
-        rng = np.random.default_rng(derive_seed(fit["seed"], fit["rows"], fit["split"]))
-        x_test, y_test = map(
-            np.concatenate, zip(rows(TEST_ROWS, False, rng), rows(TEST_ROWS, True, rng), strict=True)
-        )
-        dist, mean, lower, upper, seconds = (_ours if fit["method"] == "bnn" else _rival)(
-            fit, *rows(fit["rows"], False, rng), x_test
-        )
-        row = {"error": rmse(y_test[:TEST_ROWS], mean[:TEST_ROWS]) / NOISE, "fit_seconds": seconds}
-        for name, values in {
-            "coverage": (lower <= y_test) & (y_test <= upper),
-            "ll": dist.log_prob(y_test),
-        }.items():
-            row |= {f"{name}_near": values[:TEST_ROWS].mean(), f"{name}_hole": values[TEST_ROWS:].mean()}
-        outcomes.append(Outcome(row, {}))
-    return outcomes
+    (fit,) = job.fits
+    rng, seed = np.random.default_rng(derive_seed(fit["seed"], fit["rows"], fit["split"])), fit.seed() % 2**31
+    near, hole, (x, y) = (
+        rows(TEST_ROWS, False, rng),
+        rows(TEST_ROWS, True, rng),
+        rows(fit["rows"], False, rng),
+    )
+    x_test, y_test, start = np.r_[near[0], hole[0]], np.r_[near[1], hole[1]], time.process_time()
+    if fit["method"] == "bnn":
+        model = BNNRegressor(steps=fit["steps"] or "auto", random_state=seed)
+        seconds = seconds_without_compiling(lambda: model.fit(x, y))
+        dist: Any = model.predict_dist(x_test)
+    else:
+        dist = gp(x, y, x_test, seed, 30) if fit["method"] == "gp" else hgb(x, y, x_test, seed, 700)
+        seconds = time.process_time() - start
+    row = {"error": rmse(near[1], dist.mean[:TEST_ROWS]) / NOISE, "fit_seconds": seconds}
+    for place, part in {"near": slice(TEST_ROWS), "hole": slice(TEST_ROWS, None)}.items():
+        found = scores_of(dist, y_test, part)
+        row |= {f"coverage_{place}": found["coverage90"], f"ll_{place}": found["ll"]}
+    return [Outcome(row, {})]
 
 
 METHODS = {
@@ -78,7 +67,7 @@ METHODS = {
 
 
 def _fits(profile: Profile) -> list[Fit]:
-    settings = {"steps": profile.count("sweep.steps", least=0), "seed": profile.count("seed", least=0)}
+    settings = profile.sizes("sweep", "steps", least=0)
     return [
         Fit(fit_size, dict(rows=n, method=method, split=split), settings, gpu=False)
         for n in map(int, profile.names("sweep.rows"))
@@ -87,7 +76,7 @@ def _fits(profile: Profile) -> list[Fit]:
         if method != "gp" or n <= profile.count("sweep.gp_rows")
     ]
 
-# %% ../../../nbs/results/accuracy/10_rows_sweep.ipynb #3e0d59ba
+# %% ../../../nbs/results/accuracy/10_rows_sweep.ipynb #52ad494e
 MEASURES = {  # the title, and how a number is written
     "coverage_near": ("coverage of 90% intervals, among the rows", "{:.0%}"),
     "ll_near": ("log-likelihood, among the rows", "{:.2f}"),
@@ -105,29 +94,14 @@ def means(results: Results, column: str) -> pd.DataFrame:
 
 def _claims(results: Results) -> list[Verdict]:
     near, hole, error = (means(results, name)["bnn"] for name in ("coverage_near", "coverage_hole", "error"))
-    rule, rise = "mean over the seeds, at each size", (error / error.shift()).dropna()
+    spans, rise = [f"{c.min():.0%} to {c.max():.0%}" for c in (near, hole)], (error / error.shift()).dropna()
+    claims = [
+        ("Among the rows, 90% intervals cover 85% to 95%", spans[0], near.between(0.85, 0.95)),
+        ("In the hole, they cover 80% or more", spans[1], hole >= 0.8),
+        ("More rows never raise the error by 2%", f"at most {rise.max():.3f} times", rise < 1.02),
+    ]
     return [
-        Verdict(
-            "Among the rows, 90% intervals cover 85% to 95%",
-            rule,
-            None,
-            f"{near.min():.0%} to {near.max():.0%}",
-            [*near.between(0.85, 0.95)],
-        ),
-        Verdict(
-            "In the hole, they cover 80% or more",
-            rule,
-            None,
-            f"{hole.min():.0%} to {hole.max():.0%}",
-            [*(hole >= 0.8)],
-        ),
-        Verdict(
-            "More rows never raise the error by 2%",
-            rule,
-            None,
-            f"at most {rise.max():.3f} times",
-            [*(rise < 1.02)],
-        ),
+        Verdict(c, "mean over the seeds, at each size", None, ours, [*checks]) for c, ours, checks in claims
     ]
 
 
@@ -157,7 +131,7 @@ def _draw(results: Results) -> Figure:
         ax.yaxis.set_minor_formatter(NullFormatter())
     for ax in axes[1]:
         ax.set_xlabel("training rows")
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    legend_below(figure, axes[0, 0], 3)
     return figure
 
 

@@ -6,9 +6,10 @@
 __all__ = ['TOLERANCES', 'STEADY', 'CURVES', 'SIZE', 'fit_made_up', 'fit_table', 'time_predictions', 'spirals', 'on_tables',
            'pruned_error']
 
-# %% ../../../nbs/results/accuracy/11_size.ipynb #0d03cc78
+# %% ../../../nbs/results/accuracy/11_size.ipynb #100714c0
 import time
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -22,9 +23,10 @@ from ...data.metrics import rmse
 from ...data.splits import standard_splits
 from ...estimator.estimators import BNNClassifier, BNNRegressor
 from . import size_problems as problems
-from ..harness.experiment import Experiment, Fit, Job, Outcome, Results, Verdict
+from ..harness.experiment import Experiment, Fit, Job, Outcome, Results
 from ..harness.settings import Profile
-from ...style import BLACK, BLUE, GREEN, ORANGE, panels
+from ..harness.verdicts import Verdict
+from ...style import BLACK, BLUE, GREEN, ORANGE, legend_below, panels
 from ...tables.columns import DataWarning
 
 # %% ../../../nbs/results/accuracy/11_size.ipynb #a3577281
@@ -56,7 +58,7 @@ def fit_made_up(job: Job) -> list[Outcome]:
     right = {"right": bool(problems.KNOWN[fit["problem"]][1](small.widths_, row["score"]))} if known else {}
     return [Outcome(row | _size(small) | right, {})]
 
-# %% ../../../nbs/results/accuracy/11_size.ipynb #aa4c486e
+# %% ../../../nbs/results/accuracy/11_size.ipynb #9c50b73a
 TOLERANCES = 0.2, 0.01
 
 
@@ -108,37 +110,26 @@ def time_predictions(job: Job) -> list[Outcome]:
 
 
 def _fits(profile: Profile) -> list[Fit]:
-    settings = {name: profile.count(f"size.{name}", least=0) for name in ("steps", "rival_steps", "rows")}
+    settings = profile.sizes("size", "steps", "rival_steps", "rows", least=0)
     seeds, splits = (range(profile.count(f"size.{name}")) for name in ("seeds", "splits"))
-    plans: list[tuple[Any, dict[str, Any], range]] = [
-        *(
-            (fit_made_up, dict(part="known", problem=name), seeds)
-            for name in profile.names("size.known", problems.KNOWN)
-        ),
-        *(
-            (fit_made_up, dict(part="spiral", omega=omega), splits)
-            for omega in profile.numbers("size.omegas")
-        ),
-        *(
-            (
-                fit_table,
-                dict(part=part, dataset=name),
-                seeds if part == "tables" and name in STEADY else splits,
-            )
-            for name in profile.datasets("size.datasets")
-            for part in ("tables", "rivals")
-        ),
-        (time_predictions, dict(part="speed"), range(1)),
-    ]
-    settings["seed"] = profile.count("seed", least=0)
-    return [
-        Fit(task, labels | {"split": n}, settings, (), gpu=False) for task, labels, own in plans for n in own
-    ]
+
+    def fits(task: Any, numbers: range, **labels: Any) -> list[Fit]:
+        return [Fit(task, labels | {"split": n}, settings, (), gpu=False) for n in numbers]
+
+    found = []
+    for name in profile.names("size.known", problems.KNOWN):
+        found += fits(fit_made_up, seeds, part="known", problem=name)
+    for omega in profile.numbers("size.omegas"):
+        found += fits(fit_made_up, splits, part="spiral", omega=omega)
+    for name in profile.datasets("size.datasets"):
+        found += fits(fit_table, seeds if name in STEADY else splits, part="tables", dataset=name)
+        found += fits(fit_table, splits, part="rivals", dataset=name)
+    return found + fits(time_predictions, range(1), part="speed")
 
 
 STEADY = "power", "concrete"  # these get a split for every seed
 
-# %% ../../../nbs/results/accuracy/11_size.ipynb #f666ac20
+# %% ../../../nbs/results/accuracy/11_size.ipynb #7765fd44
 def spirals(results: Results) -> pd.DataFrame:
     """The medians over the seeds, for each omega."""
     return (
@@ -167,61 +158,31 @@ def pruned_error(results: Results, dataset: str, weights: float) -> float:
     return float(np.interp(np.log(weights), np.log(counts), errors))
 
 
-def _claims(results: Results) -> list[Verdict]:
+def _claims(results: Results) -> Iterator[tuple[str, str, str, Any]]:
     right = results.where(part="known").groupby("problem", sort=False)["right"].mean()
-    easy, found = spirals(results).loc[:20], on_tables(results)
+    ours = "; ".join(f"{name} {share:.0%}" for name, share in right.items())
+    yield "It has the known size", "for 4 seeds in 5, on each problem", ours, right >= 0.8
+    _, (_, weights), (_, score), _ = spirals(results).loc[:20].items()
+    ours = f"{score.min():.1%} at least"
+    yield "It solves the spiral up to omega 20", "a median accuracy of 97%", ours, score >= 0.97
+    rule, ours = (
+        "each median count of weights is above the last, up to 20",
+        ", ".join(f"{n:.0f}" for n in weights),
+    )
+    yield "Its size grows with omega", rule, ours, weights.diff().iloc[1:] > 0
     counts = results.where(part="tables").groupby("dataset")["weights"]
     spread = (counts.max() / counts.min()).filter(STEADY)
-    wins = pd.Series(
-        [row.score < pruned_error(results, str(name), row.weights) for name, row in found.iterrows()]
-    )
+    rule = "over splits and seeds, the most weights are at most twice the fewest"
+    yield "Its size is steady", rule, "; ".join(f"{n} {r:.2f} times" for n, r in spread.items()), spread <= 2
+    found, rule = on_tables(results), "a lower RMSE at its own count of weights, on each table"
+    wins = [row.score < pruned_error(results, str(name), row.weights) for name, row in found.iterrows()]
+    yield "It beats magnitude pruning", rule, f"on {sum(wins)} of {len(wins)}", wins
     smaller, error = found.eval("weights < weights_cv"), found.eval("score / score_cv").median()
+    ours = f"on {smaller.sum()} of {len(found)}, with {error:.2f} of its RMSE on the median table"
+    yield "It is smaller than the cross-validated choice", "on each table", ours, smaller
     speed = results.where(part="speed").eval("hgb_predicting / predicting").iloc[0]
-    claims = [
-        (
-            "It has the known size",
-            "for 4 seeds in 5, on each problem",
-            "; ".join(f"{name} {share:.0%}" for name, share in right.items()),
-            right >= 0.8,
-        ),
-        (
-            "It solves the spiral up to omega 20",
-            "a median accuracy of 97%",
-            f"{easy['score'].min():.1%} at least",
-            easy["score"] >= 0.97,
-        ),
-        (
-            "Its size grows with omega",
-            "each median count of weights is above the last, up to 20",
-            ", ".join(f"{n:.0f}" for n in easy["weights"]),
-            easy["weights"].diff().iloc[1:] > 0,
-        ),
-        (
-            "Its size is steady",
-            "over splits and seeds, the most weights are at most twice the fewest",
-            "; ".join(f"{n} {r:.2f} times" for n, r in spread.items()),
-            spread <= 2,
-        ),
-        (
-            "It beats magnitude pruning",
-            "a lower RMSE at its own count of weights, on each table",
-            f"on {wins.sum()} of {len(wins)}",
-            wins,
-        ),
-        (
-            "It is smaller than the cross-validated choice",
-            "on each table",
-            f"on {smaller.sum()} of {len(found)}, with {error:.2f} of its RMSE on the median table",
-            smaller,
-        ),
-        (
-            "It predicts 5 times as fast as gradient boosting",
-            "processor time, in one run",
-            f"{speed:.1f} times",
-            [speed >= 5],
-        ),
-    ]
-    return [Verdict(claim, rule, None, ours, [*checks]) for claim, rule, ours, checks in claims]
+    claim = "It predicts 5 times as fast as gradient boosting"
+    yield claim, "processor time, in one run", f"{speed:.1f} times", [speed >= 5]
 
 
 def _tables(results: Results) -> dict[str, pd.DataFrame]:
@@ -257,7 +218,7 @@ def _tables(results: Results) -> dict[str, pd.DataFrame]:
         for title, table in tables.items()
     }
 
-# %% ../../../nbs/results/accuracy/11_size.ipynb #72aa612d
+# %% ../../../nbs/results/accuracy/11_size.ipynb #ad6401c1
 CURVES = {
     "compact": ("compact, at tolerances 0.2, 0.05 and 0.01", BLUE, "D"),
     "pruned": ("magnitude pruning", ORANGE, "s"),
@@ -291,7 +252,7 @@ def _draw(results: Results) -> Figure:
             axis.set_minor_formatter(NullFormatter())
     for ax in axes[1:].flat[len(found) :]:
         ax.set_axis_off()
-    figure.legend(*axes[1, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
+    legend_below(figure, axes[1, 0], 2)
     return figure
 
 
@@ -302,6 +263,6 @@ SIZE = Experiment(
     "and on standard splits of the UCI tables. Lower and further left is better.",
     _fits,
     _draw,
-    _claims,
+    lambda results: [Verdict(claim, rule, None, ours, [*ok]) for claim, rule, ours, ok in _claims(results)],
     _tables,
 )

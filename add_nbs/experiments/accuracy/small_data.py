@@ -5,30 +5,28 @@
 # %% auto #0
 __all__ = ['SMALL_DATA', 'fit_small']
 
-# %% ../../../nbs/results/accuracy/04_small_data.ipynb #248dc65d
+# %% ../../../nbs/results/accuracy/04_small_data.ipynb #a94c7e2c
 import warnings
 from importlib.util import find_spec
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 
-from ...data.metrics import rmse
 from ...errors import UserError
-from ...estimator.distribution import PredictiveDistribution
 from ...estimator.estimators import BNNRegressor
-from .contenders import ngboost
+from .contenders import Prediction, ngboost, scores_of
 from .small_problems import small_problem
-from ..harness.experiment import Experiment, Fit, Job, Outcome, Results, Verdict, plus_minus
+from ..harness.comparisons import draw_standings
+from ..harness.experiment import Experiment, Fit, Job, Outcome, Results
 from ..harness.settings import Profile
-from ...mixture import Mixture
-from ...style import BLUE, GREEN, ORANGE, PURPLE, panels
+from ..harness.verdicts import Verdict, plus_minus
+from ...style import BLUE, GREEN, ORANGE, PURPLE
 
-# %% ../../../nbs/results/accuracy/04_small_data.ipynb #e44cbd09
+# %% ../../../nbs/results/accuracy/04_small_data.ipynb #faec4fd4
 def _matern(x: np.ndarray, y: np.ndarray, x_test: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     lengths = np.full(x.shape[1] if x.shape[1] <= 100 else 1, np.sqrt(x.shape[1]))
     kernel = ConstantKernel() * Matern(lengths, (1e-2, 1e3), nu=2.5) + WhiteKernel(0.1, (1e-6, 10))
@@ -36,41 +34,24 @@ def _matern(x: np.ndarray, y: np.ndarray, x_test: np.ndarray) -> tuple[np.ndarra
         return GaussianProcessRegressor(kernel).fit(x, y).predict(x_test, return_std=True)
 
 
-def _rival(method: str, x: np.ndarray, y: np.ndarray, x_test: np.ndarray, seed: int) -> Mixture:
+def _rival(method: str, x: np.ndarray, y: np.ndarray, x_test: np.ndarray, seed: int) -> Prediction:
     z, z_test, target = (x - x.mean(0)) / x.std(0), (x_test - x.mean(0)) / x.std(0), (y - y.mean()) / y.std()
     if method == "gp":
         mean, sd = _matern(z, target, z_test)
+        found = Prediction(mean, sd**2, z.size)
     else:
         found = ngboost(z, target, z_test, seed, stages=1000, rate=0.01, rows=len(y))
-        mean, sd = found.mean, np.sqrt(found.variance)
-    return Mixture(y.mean() + y.std() * mean[None], y.std() * sd[None])
+    return found._replace(mean=y.mean() + y.std() * found.mean, variance=y.var() * found.variance)
 
-# %% ../../../nbs/results/accuracy/04_small_data.ipynb #be3c76e0
+# %% ../../../nbs/results/accuracy/04_small_data.ipynb #872245da
 def fit_small(job: Job) -> list[Outcome]:
     """Fit and score the method that the label names."""
-    outcomes = []
-    dist: Mixture | PredictiveDistribution
-    for fit in job.fits:
-        (x, y, x_test, y_test), seed = (
-            small_problem(fit["problem"], fit["seed"] + fit["split"]),
-            fit.seed() % 2**31,
-        )
-        if fit["method"] in ("gp", "ngboost"):
-            dist = _rival(fit["method"], x, y, x_test, seed)
-        else:
-            dist = (
-                BNNRegressor(inference=fit["method"], steps=fit["steps"] or "auto", random_state=seed)
-                .fit(x, y)
-                .predict_dist(x_test)
-            )
-        row = {"rmse": rmse(y_test, dist.means[0] if isinstance(dist, Mixture) else dist.mean)}
-        lower, upper = map(dist.quantile, (0.05, 0.95)) if isinstance(dist, Mixture) else dist.interval(0.9)
-        row |= {
-            "ll": dist.log_prob(y_test).mean(),
-            "coverage90": float(np.mean((lower <= y_test) & (y_test <= upper))),
-        }
-        outcomes.append(Outcome(row, {}))
-    return outcomes
+    (fit,), seed = job.fits, job.fits[0].seed() % 2**31
+    x, y, x_test, y_test = small_problem(fit["problem"], fit["seed"] + fit["split"])
+    if fit["method"] in ("gp", "ngboost"):
+        return [Outcome(scores_of(_rival(fit["method"], x, y, x_test, seed), y_test), {})]
+    model = BNNRegressor(inference=fit["method"], steps=fit["steps"] or "auto", random_state=seed)
+    return [Outcome(scores_of(model.fit(x, y).predict_dist(x_test), y_test), {})]
 
 
 _METHODS = {  # name, colour, marker
@@ -84,7 +65,7 @@ _METHODS = {  # name, colour, marker
 def _fits(profile: Profile) -> list[Fit]:
     if (absent := find_spec("ngboost") is None) and profile.name != "quick":
         raise UserError("small-data needs NGBoost, which is not installed: pip install ngboost")
-    settings = {"steps": profile.count("small.steps", least=0), "seed": profile.count("seed", least=0)}
+    settings = profile.sizes("small", "steps", least=0)
     return [
         Fit(fit_small, dict(problem=problem, method=method, split=split), settings, gpu=False)
         for problem in profile.names("small.problems")
@@ -120,7 +101,7 @@ def _claims(results: Results) -> list[Verdict]:
     methods = results.levels("method")
     return [*(_calibrated(results, m) for m in methods), *(_beats(results, m) for m in methods[1:])]
 
-# %% ../../../nbs/results/accuracy/04_small_data.ipynb #477d7f48
+# %% ../../../nbs/results/accuracy/04_small_data.ipynb #bf6c86a4
 def _tables(results: Results) -> dict[str, pd.DataFrame]:
     texts = {
         "Coverage of 90% intervals": ("coverage90", lambda v: f"{v.mean():.0%}"),
@@ -128,10 +109,8 @@ def _tables(results: Results) -> dict[str, pd.DataFrame]:
         "Test RMSE": ("rmse", plus_minus),
         "Seconds for one fit and its scores": ("seconds", lambda v: f"{v.mean():.1f}"),
     }
-    groups, names = (
-        results.rows.groupby(["problem", "method"], sort=False),
-        {m: v[0] for m, v in _METHODS.items()},
-    )
+    groups = results.rows.groupby(["problem", "method"], sort=False)
+    names = {method: name for method, (name, *_) in _METHODS.items()}
     return {
         title: groups[column].agg(text).unstack(sort=False).rename(columns=names).reset_index()
         for title, (column, text) in texts.items()
@@ -139,32 +118,7 @@ def _tables(results: Results) -> dict[str, pd.DataFrame]:
 
 
 def _draw(results: Results) -> Figure:
-    covered, ll, errors = (_means(results, column) for column in ("coverage90", "ll", "rmse"))
-    shown = [covered, ll.rsub(ll.max(axis=1), axis=0), errors.div(errors.min(axis=1), axis=0)]
-    figure, axes = panels(1, 3, size=(3.4, 1.6 + 0.36 * len(ll)), sharey=True)
-    for ax, table in zip(axes, shown, strict=True):
-        for i, method in enumerate(table):
-            name, colour, marker = _METHODS[method]
-            ax.plot(
-                table[method], np.arange(len(ll)) + 0.18 * (i - 1.5), marker, color=colour, ms=5, label=name
-            )
-        ax.hlines(np.arange(len(ll) - 1) + 0.5, 0, 1, transform=ax.get_yaxis_transform(), color="0.9", lw=0.6)
-    axes[0].axvspan(0.84, 0.97, color="0.9", lw=0, zorder=0)
-    axes[0].xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    axes[0].set(title="coverage of 90% intervals", xlabel="share of test rows", ylim=(len(ll) - 0.5, -0.5))
-    axes[0].set_yticks(range(len(ll)), ll.index)
-    axes[1].set_xscale("symlog", linthresh=0.1, linscale=0.5)
-    axes[1].xaxis.set_major_formatter("{x:g}")
-    axes[1].set(
-        title="test log-likelihood",
-        xlabel="nats below the best (stretched axis)",
-        xlim=(-0.02, max(1, 1.6 * shown[1].max(axis=None))),
-    )
-    axes[2].set_xscale("log", base=2)
-    axes[2].xaxis.set_major_formatter("{x:g}")
-    axes[2].set(title="test RMSE", xlabel="times the lowest (log axis)")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
-    return figure
+    return draw_standings(*(_means(results, score) for score in ("rmse", "ll", "coverage90")), _METHODS)
 
 
 SMALL_DATA = Experiment(

@@ -8,7 +8,7 @@ __all__ = ['Draw', 'variational', 'sampled', 'Dynamics', 'learn_in_model', 'cont
 # %% ../../../nbs/results/control/05_fits.ipynb #f8a93574
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -81,7 +81,7 @@ class Dynamics:
         errors = np.array([self.task.change(unseen.after, after) for after in drawn])
         return {"rmse": float(np.sqrt(np.mean(errors.mean(0) ** 2))), "draw_error": draw_error(errors)}
 
-# %% ../../../nbs/results/control/05_fits.ipynb #1f393b81
+# %% ../../../nbs/results/control/05_fits.ipynb #1b9fe66c
 @lru_cache(maxsize=2)
 def _collected(name: str, widths: tuple[int, ...], episodes: int, seed: int) -> tuple[Agent, Transitions]:
     agent = Agent(TASKS[name], list(widths), seed)
@@ -116,9 +116,8 @@ def learn_in_model(job: Job) -> list[Outcome]:
 
 def control_fits(profile: Profile) -> list[Fit]:
     """Each task and seed, with every method. The seed's number is in the column `split`."""
-    counts = "episodes", "test_episodes", "epochs", "chain_steps", "draws"
-    settings: dict[str, Any] = {name: profile.count(f"rl.{name}") for name in counts}
-    settings |= {"seed": profile.count("seed", least=0), "q_widths": profile.counts("rl.q_widths")}
+    settings = profile.sizes("rl", "episodes", "test_episodes", "epochs", "chain_steps", "draws")
+    settings |= {"q_widths": profile.counts("rl.q_widths"), "share": profile.number("rl.share")}
     widths, fits = {1: profile.count("rl.wide"), 2: profile.count("rl.deep")}, []
     for task in TASKS:
         depths = [int(depth) for depth in profile.names(f"rl.depths.{task}", among=("1", "2"))]
@@ -126,7 +125,5 @@ def control_fits(profile: Profile) -> list[Fit]:
         for seed in range(profile.count("rl.seeds")):
             for method, width, depth in [("true task", 0, 0), *methods, ("sampler", 16, 3)]:
                 labels = dict(task=task, split=seed, method=method, width=width, depth=depth)
-                fits.append(
-                    Fit(learn_in_model, labels, settings | {"share": profile.number("rl.share")}, gpu=False)
-                )
+                fits.append(Fit(learn_in_model, labels, settings, gpu=False))
     return fits

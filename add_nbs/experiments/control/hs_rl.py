@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PUBLISHED', 'MARGINS', 'HS_RL', 'draw', 'tables', 'claims']
 
-# %% ../../../nbs/results/control/01_hs_rl.ipynb #496bbde5
+# %% ../../../nbs/results/control/01_hs_rl.ipynb #57e58e7c
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,8 @@ from matplotlib.figure import Figure
 
 from .fits import control_fits
 from .tasks import tip_height
-from add_nbs.experiments.harness.experiment import (
-    Experiment,
-    Results,
-    Verdict,
-    clearly_positive,
-    plus_minus,
-    standard_error,
-)
+from ..harness.experiment import Experiment, Results
+from ..harness.verdicts import Verdict, clearly_positive, plus_minus, standard_error
 from ...style import BLACK, COLOURS, GREEN, GREY, ORANGE, label, panels
 
 # %% ../../../nbs/results/control/01_hs_rl.ipynb #b6faf86e

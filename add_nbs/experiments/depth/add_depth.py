@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ADD_DEPTH', 'fits', 'middle_size', 'draw', 'tables', 'claims']
 
-# %% ../../../nbs/results/depth/05_add_depth.ipynb #e0d41d79
+# %% ../../../nbs/results/depth/05_add_depth.ipynb #50f2cc6d
 from itertools import product
 from typing import Any
 
@@ -16,16 +16,16 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from .fits import TARGETS, by_cross_validation, by_search, em_alone
-from ..harness.experiment import Experiment, Fit, Results, Verdict, plus_minus
+from ..harness.experiment import Experiment, Fit, Results
 from ..harness.settings import Profile
+from ..harness.verdicts import Verdict, plus_minus
 from ...priors.hyperpriors import HYPERPRIORS
 from ...style import BLACK, BLUE, COLOURS, GREEN, GREY, PURPLE, RED, SKY, label, panels
 
-# %% ../../../nbs/results/depth/05_add_depth.ipynb #bc83a89d
+# %% ../../../nbs/results/depth/05_add_depth.ipynb #c0243e32
 def fits(profile: Profile) -> list[Fit]:
     """Eight methods, on every target, size and seed. The seed's number is in the column `split`."""
-    shared: dict[str, Any] = {name: profile.count(f"depth.{name}") for name in ("steps", "test_draws")}
-    shared |= {"seed": profile.count("seed", least=0), "width": profile.count("add.width")}
+    shared = profile.sizes("depth", "steps", "test_draws") | profile.sizes("add", "width")
     shared |= {"most_blocks": profile.count("depth.blocks"), "noise": profile.number("depth.noise")}
     searching = {"retraining_steps": profile.count("depth.retraining_steps")}
     validating = {"grid": profile.counts("depth.grid"), "folds": profile.count("depth.folds", least=2)}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PRIORS', 'ADD_FIG3', 'fits', 'draw', 'tables']
 
-# %% ../../../nbs/results/depth/03_add_fig3.ipynb #995082ed
+# %% ../../../nbs/results/depth/03_add_fig3.ipynb #227d3dba
 from itertools import product
 
 import numpy as np
@@ -15,15 +15,9 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from .fits import resnet_fits
-from add_nbs.experiments.harness.experiment import (
-    Experiment,
-    Fit,
-    Results,
-    Verdict,
-    clearly_positive,
-    plus_minus,
-)
+from ..harness.experiment import Experiment, Fit, Results
 from ..harness.settings import Profile
+from ..harness.verdicts import Verdict, clearly_positive, plus_minus
 from ...style import COLOURS, label, panels
 from ...training.recipes import RECIPES
 

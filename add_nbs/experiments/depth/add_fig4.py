@@ -5,23 +5,16 @@
 # %% auto #0
 __all__ = ['LEARNED', 'ADD_FIG4', 'fits', 'best_fixed', 'log_likelihoods', 'draw', 'tables', 'claims']
 
-# %% ../../../nbs/results/depth/04_add_fig4.ipynb #cde5f9f3
+# %% ../../../nbs/results/depth/04_add_fig4.ipynb #867c053d
 from itertools import product
 
 import pandas as pd
 from matplotlib.figure import Figure
 
 from .fits import resnet_fits
-from add_nbs.experiments.harness.experiment import (
-    Experiment,
-    Fit,
-    Results,
-    Verdict,
-    clearly_positive,
-    plus_minus,
-    standard_error,
-)
+from ..harness.experiment import Experiment, Fit, Results
 from ..harness.settings import Profile
+from ..harness.verdicts import Verdict, clearly_positive, plus_minus, standard_error
 from ...priors.hyperpriors import HYPERPRIORS
 from ...style import COLOURS, label, panels
 

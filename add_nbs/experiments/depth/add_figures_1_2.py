@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['ADD_FIG1', 'ADD_FIG2', 'matrix_shape', 'draw_groups', 'curves', 'curve_fits', 'sparsity_claim', 'draw_curves']
 
-# %% ../../../nbs/results/depth/01_add_figures_1_2.ipynb #11ec7973
+# %% ../../../nbs/results/depth/01_add_figures_1_2.ipynb #d19648af
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from ..harness.experiment import Experiment, Fit, Job, Outcome, Results, Verdict
+from ..harness.experiment import Experiment, Fit, Job, Outcome, Results
 from ..harness.settings import Profile
+from ..harness.verdicts import Verdict
 from ...priors.hyperpriors import HYPERPRIORS
 from ...style import BLUE, COLOURS, RED, label, panels
 

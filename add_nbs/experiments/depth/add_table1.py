@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PRIORS', 'BASELINES', 'PRINTED', 'RETUNED_DROPOUT', 'ADD_TABLE1', 'fits', 'tables', 'draw', 'claims']
 
-# %% ../../../nbs/results/depth/02_add_table1.ipynb #595a74bf
+# %% ../../../nbs/results/depth/02_add_table1.ipynb #a89166d0
 from itertools import product
 
 import numpy as np
@@ -13,17 +13,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from .fits import baseline_fits, resnet_fits
-from add_nbs.experiments.harness.experiment import (
-    Experiment,
-    Fit,
-    Results,
-    Verdict,
-    clearly_positive,
-    plus_minus,
-    standard_error,
-)
+from ..harness.experiment import Experiment, Fit, Results
 from ..harness.settings import Profile
-from ...style import BLACK, BLUE, GREEN, ORANGE, PURPLE, SKY, label, panels
+from ..harness.verdicts import Verdict, clearly_positive, plus_minus, standard_error
+from ...style import BLACK, BLUE, GREEN, ORANGE, PURPLE, SKY, label, legend_below, panels
 from ...training.recipes import RECIPES
 
 # %% ../../../nbs/results/depth/02_add_table1.ipynb #b65c4e5a
@@ -76,7 +69,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
     names |= {"ll": "Test log-likelihood per row, of the mixture over draws"}
     return {heading: _table(results, score) for score, heading in names.items()}
 
-# %% ../../../nbs/results/depth/02_add_table1.ipynb #dafcd91c
+# %% ../../../nbs/results/depth/02_add_table1.ipynb #5ae9496d
 def draw(results: Results) -> Figure:
     """Our means with one standard error, beside the printed values with their ±."""
     datasets = results.levels("dataset")
@@ -97,7 +90,7 @@ def draw(results: Results) -> Figure:
         ax.set_xticks(range(len(methods)), map(label, methods))
         ax.set(title=dataset, ylim=(0, None), ylabel="test RMSE (target's units)" if ax is axes[0, 0] else "")
     ncols = 6 if len(datasets) > 1 else 3
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=ncols)
+    legend_below(figure, axes[0, 0], ncols)
     return figure
 
 # %% ../../../nbs/results/depth/02_add_table1.ipynb #7c2d5fb2

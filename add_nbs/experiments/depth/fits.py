@@ -63,7 +63,7 @@ def train_resnets(job: Job) -> list[Outcome]:
         for each, ensemble, split in zip(job.fits, ensembles, splits, strict=True)
     ]
 
-# %% ../../../nbs/results/depth/06_fits.ipynb #f50310c5
+# %% ../../../nbs/results/depth/06_fits.ipynb #d4f8e72c
 def resnet_fits(
     profile: Profile,
     dataset: str,
@@ -75,8 +75,7 @@ def resnet_fits(
     single: bool = False,
 ) -> list[Fit]:
     """One fit for each split. `method` is the prior, and `single` asks for no ensemble."""
-    settings = {name: profile.count(f"add.{name}") for name in ("width", "batch_size", "draws")}
-    settings |= {"seed": profile.count("seed", least=0), "members": 1}
+    settings = profile.sizes("add", "width", "batch_size", "draws") | {"members": 1}
     if recipe == "tuned":
         settings["steps"] = profile.count("add.tuned_steps")
         settings["members"] = 1 if single else profile.count("add.members")
@@ -90,7 +89,7 @@ def resnet_fits(
         Fit(train_resnets, labels | {"split": split}, settings, stacks_over, kernel=True) for split in splits
     ]
 
-# %% ../../../nbs/results/depth/06_fits.ipynb #7c53c7fb
+# %% ../../../nbs/results/depth/06_fits.ipynb #97aa7c8f
 def train_dropout(job: Job) -> list[Outcome]:
     """Choose dropout's rate and precision on training rows, refit, and score."""
     splits, first, seeds = job.splits(), job.fits[0], [fit.seed() for fit in job.fits]
@@ -104,26 +103,21 @@ def train_dropout(job: Job) -> list[Outcome]:
 
 def train_pbp(job: Job) -> list[Outcome]:
     """Fit and score PBP. It updates row by row, so it stays on the CPU whatever the job's device."""
-    outcomes = []
-    for fit, split in zip(job.fits, job.splits(), strict=True):
-        model = fit_pbp(split.x_train, split.y_train, fit["depth"], fit["width"], fit["passes"], fit.seed())
-        outcomes.append(Outcome(split_scores(split, *model.predict(split.x_test)), {}))
-    return outcomes
+    (fit,), (split,) = job.fits, job.splits()
+    model = fit_pbp(split.x_train, split.y_train, fit["depth"], fit["width"], fit["passes"], fit.seed())
+    return [Outcome(split_scores(split, *model.predict(split.x_test)), {})]
 
 
 def baseline_fits(profile: Profile, dataset: str) -> list[Fit]:
     """Both baselines on every split of a data set."""
-    shared = {"seed": profile.count("seed", least=0), "width": profile.count("add.width")}
-    dropout: dict[str, Any] = {
-        name: profile.count(f"add.{name}") for name in ("epochs", "batch_size", "draws")
-    }
-    dropout |= shared | {"rates": profile.numbers("dropout.rates")}
+    dropout = profile.sizes("add", "width", "epochs", "batch_size", "draws")
+    dropout["rates"] = profile.numbers("dropout.rates")
     dropout["precisions"] = profile.numbers(f"dropout.precisions.{dataset}")
     short = {"search_epochs": profile.count("dropout.search_epochs")}
     gal = {"search_epochs": dropout["epochs"], "batch_size": profile.count("dropout.gal_batch_size")}
     methods: list[Any] = [
         (train_dropout, "dropout", "baseline", 2, dropout | short),
-        (train_pbp, "pbp", "baseline", 2, shared | {"passes": profile.count("pbp.passes")}),
+        (train_pbp, "pbp", "baseline", 2, profile.sizes("add", "width") | profile.sizes("pbp", "passes")),
         (train_dropout, "dropout", "gal", 1, dropout | gal),
     ]
     fits, splits = [], range(profile.count("add.splits"))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GALLERY_TITLE', 'markdown', 'verdict_table', 'origin', 'findings', 'picture', 'page', 'publish', 'tally', 'gallery']
 
-# %% ../../../nbs/experiments/harness/05_gallery.ipynb #88f9599d
+# %% ../../../nbs/experiments/harness/05_gallery.ipynb #642df781
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +13,8 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from .experiment import Experiment, Results, Verdict
+from .experiment import Experiment, Results
+from .verdicts import Verdict
 from ...files import write_atomically
 from ...style import render, style
 

@@ -28,7 +28,7 @@ def project_folder() -> Path:
     """Where `figures/` and `.cache/` are."""
     return checkout() or Path.cwd()
 
-# %% ../../../nbs/experiments/harness/01_settings.ipynb #d87fd96d
+# %% ../../../nbs/experiments/harness/01_settings.ipynb #c400d89c
 STAND_IN = "diabetes"
 
 
@@ -62,6 +62,11 @@ class Profile:
         if (value := self._read(key, int, single=True)[0]) < least:
             raise UserError(f"{key} in [{self.name}] must be at least {least}, got {value}")
         return value
+
+    def sizes(self, group: str, *names: str, least: int = 1) -> dict[str, Any]:
+        """The whole numbers `group.name`, by name, and the seed: the usual settings of a fit."""
+        sizes = {name: self.count(f"{group}.{name}", least) for name in names}
+        return sizes | {"seed": self.count("seed", least=0)}
 
     def number(self, key: str) -> float:
         """A number."""

@@ -67,11 +67,11 @@ def train_horseshoes(job: Job) -> list[Outcome]:
         outcomes.append(Outcome(row, {"norms": np.sort(mean_weight_norms(net.layers()[0]))}))
     return outcomes
 
-# %% ../../../nbs/results/horseshoe/11_fits.ipynb #b5fdf80e
+# %% ../../../nbs/results/horseshoe/11_fits.ipynb #7d1a5adf
 def _on_splits(
     profile: Profile, task: Any, labels: dict[str, Any], splits: int, **settings: int
 ) -> list[Fit]:
-    settings |= {"seed": profile.count("seed", least=0), "draws": profile.count("hs.draws")}
+    settings |= profile.sizes("hs", "draws")
     splits = 1 if labels["dataset"] == YEAR else splits
     return [
         Fit(task, labels | {"split": split}, settings, kernel=task is not train_vmgs)

@@ -7,7 +7,7 @@ __all__ = ['LOG_TAU', 'MASS', 'NEAR', 'FAR', 'CAPS', 'RIVALS', 'LOOKS', 'HS_DENS
            'density', 'beyond', 'curves', 'density_fits', 'density_claims', 'draw_density', 'prior_function',
            'roughness', 'draw_functions', 'function_fits', 'function_claims', 'draw_prior_functions']
 
-# %% ../../../nbs/results/horseshoe/01_hs_prior.ipynb #5af05777
+# %% ../../../nbs/results/horseshoe/01_hs_prior.ipynb #06270ccc
 from itertools import product
 
 import numpy as np
@@ -16,16 +16,9 @@ import torch
 from matplotlib.figure import Figure
 from scipy import optimize, stats
 
-from add_nbs.experiments.harness.experiment import (
-    Experiment,
-    Fit,
-    Job,
-    Outcome,
-    Results,
-    Verdict,
-    clearly_positive,
-)
+from ..harness.experiment import Experiment, Fit, Job, Outcome, Results
 from ..harness.settings import Profile
+from ..harness.verdicts import Verdict, clearly_positive
 from ...fingerprints import derive_seed
 from ...priors.horseshoe import CAP_RATE, CAP_SHAPE, regularised_log_scale
 from ...style import BLUE, GREEN, GREY, ORANGE, PURPLE, label, panels

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['METHODS', 'HS_PRUNING', 'fits', 'horseshoes', 'after_pruning', 'draw', 'tables', 'claims']
 
-# %% ../../../nbs/results/horseshoe/10_hs_pruning.ipynb #7205cfda
+# %% ../../../nbs/results/horseshoe/10_hs_pruning.ipynb #16d2b7d0
 from typing import Any
 
 import pandas as pd
@@ -13,8 +13,9 @@ import seaborn as sns
 from matplotlib.figure import Figure
 
 from ..harness.comparisons import Comparison, with_error
-from ..harness.experiment import Experiment, Fit, Results, Verdict
+from ..harness.experiment import Experiment, Fit, Results
 from ..harness.settings import Profile
+from ..harness.verdicts import Verdict
 from .fits import horseshoe_fits, search_fits
 from ...style import BLACK, BLUE, ORANGE, panels
 

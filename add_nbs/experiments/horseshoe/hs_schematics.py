@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HS_SCHEMATICS', 'correlations', 'fits', 'claims', 'draw']
 
-# %% ../../../nbs/results/horseshoe/05_hs_schematics.ipynb #33c18627
+# %% ../../../nbs/results/horseshoe/05_hs_schematics.ipynb #a8aa9d43
 from itertools import product
 from typing import Any
 
@@ -14,8 +14,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from ..harness.experiment import Experiment, Fit, Job, Outcome, Results, Verdict, plus_minus
+from ..harness.experiment import Experiment, Fit, Job, Outcome, Results
 from ..harness.settings import Profile
+from ..harness.verdicts import Verdict, plus_minus
 from .toy_problem import toy_data, toy_fits, trained
 from ...style import BLUE, GREEN, GREY, ORANGE, PURPLE, SKY
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MODELS', 'HS_SHRINKAGE', 'fits', 'shrinkage', 'draw', 'tables', 'claims']
 
-# %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #d7fd1b37
+# %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #6bafc1d7
 from typing import Any
 
 import numpy as np
@@ -13,17 +13,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..harness.comparisons import Comparison, with_error
-from add_nbs.experiments.harness.experiment import (
-    Experiment,
-    Fit,
-    Results,
-    Verdict,
-    clearly_positive,
-    plus_minus,
-)
+from ..harness.experiment import Experiment, Fit, Results
 from ..harness.settings import Profile
+from ..harness.verdicts import Verdict, clearly_positive, on_each, plus_minus
 from .fits import horseshoe_fits
-from ...style import BLUE, GREEN, ORANGE, panels
+from ...style import BLUE, GREEN, ORANGE, legend_below, panels
 
 # %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #65c24898
 MODELS: dict[str, dict[str, Any]] = {
@@ -44,7 +38,7 @@ def shrinkage(results: Results, dataset: str, model: str) -> pd.Series:
     norms = results.stacked("norms", dataset=dataset, **MODELS[model])
     return pd.Series(np.log10(norms[:, : max(1, norms.shape[1] // 10)].astype(float)).mean(-1))
 
-# %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #5dbfbc73
+# %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #4e4eccfb
 def draw(results: Results) -> Figure:
     """The sorted norms, one line for each split."""
     datasets = results.levels("dataset")
@@ -58,7 +52,7 @@ def draw(results: Results) -> Figure:
             lines[0].set_label(name)
         ax.set(title=dataset, xlabel="units, smallest first", ylabel=r"$\Vert\mathrm{E}\,w_k\Vert$")
         ax.label_outer()
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    legend_below(figure, axes[0, 0], 3)
     return figure
 
 
@@ -77,17 +71,12 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
         "Test log-likelihood": table(lambda d, m: with_error(results.values("ll", dataset=d, **MODELS[m]))),
     }
 
-# %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #e2f5dbc8
+# %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #1fd0bfbd
 def claims(results: Results) -> list[Verdict]:
     """The three claims, and the control."""
     logs = {d: {model: shrinkage(results, d, model) for model in MODELS} for d in results.levels("dataset")}
     logs = {d: log for d, log in logs.items() if len(log["factorised"]) > 1}  # one split has no spread
     gains = Comparison(results, {m: MODELS[m] for m in ("structured", "factorised")}).gains("ll")
-
-    def verdict(claim: str, rule: str, source: str | None, checks: dict[str, Any]) -> Verdict:
-        failed = ", ".join(dataset for dataset, true in checks.items() if not true)
-        ours = f"on {sum(checks.values())} of {len(checks)}" + (f"; not on {failed}" if failed else "")
-        return Verdict(claim, rule, source, ours, list(checks.values()))
 
     def harder(model: str) -> dict[str, bool]:
         return {dataset: clearly_positive(log["factorised"] - log[model]) for dataset, log in logs.items()}
@@ -96,10 +85,10 @@ def claims(results: Results) -> list[Verdict]:
     as_well = {dataset: gain.mean() >= -0.1 for dataset, gain in gains.items()}
     rule = "log norm lower by 2 standard errors"
     return [
-        verdict("Structured shrinks harder than factorised", rule, "stated", harder("structured")),
-        verdict("It shrinks more consistently", "a smaller spread over splits", "inferred", steadier),
-        verdict("It predicts about as well", "log-likelihood at most 0.1 lower", "stated", as_well),
-        verdict("It shrinks harder without the unit ball too", rule, None, harder("structured, no ball")),
+        on_each("Structured shrinks harder than factorised", rule, "stated", harder("structured")),
+        on_each("It shrinks more consistently", "a smaller spread over splits", "inferred", steadier),
+        on_each("It predicts about as well", "log-likelihood at most 0.1 lower", "stated", as_well),
+        on_each("It shrinks harder without the unit ball too", rule, None, harder("structured, no ball")),
     ]
 
 

@@ -6,7 +6,7 @@
 __all__ = ['LOW', 'HIGH', 'COLUMNS', 'COMPARISONS', 'NAMES', 'HS_TOY', 'start_at', 'fit_and_prune', 'fits', 'started_at',
            'claims', 'tables', 'draw']
 
-# %% ../../../nbs/results/horseshoe/06_hs_toy.ipynb #46969ab4
+# %% ../../../nbs/results/horseshoe/06_hs_toy.ipynb #483deca6
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -15,18 +15,10 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
-from add_nbs.experiments.harness.experiment import (
-    Experiment,
-    Fit,
-    Job,
-    Outcome,
-    Results,
-    Verdict,
-    clearly_positive,
-    plus_minus,
-)
+from ..harness.experiment import Experiment, Fit, Job, Outcome, Results
 from ..harness.scoring import score_networks
 from ..harness.settings import Profile
+from ..harness.verdicts import Verdict, clearly_positive, plus_minus
 from add_nbs.experiments.horseshoe.toy_problem import (
     BAND_KEY,
     METHODS,

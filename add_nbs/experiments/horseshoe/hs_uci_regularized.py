@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['METHODS', 'SMALLER', 'HS_UCI_REGULARIZED', 'fits', 'claims', 'draw']
 
-# %% ../../../nbs/results/horseshoe/07_hs_uci_regularized.ipynb #9dad3d2c
+# %% ../../../nbs/results/horseshoe/07_hs_uci_regularized.ipynb #cb517766
 from matplotlib.figure import Figure
 
 from ..harness.comparisons import SCORES, Comparison
-from ..harness.experiment import Experiment, Fit, Results, Verdict
+from ..harness.experiment import Experiment, Fit, Results
 from ..harness.settings import Profile
+from ..harness.verdicts import Verdict
 from .fits import horseshoe_fits
 
 # %% ../../../nbs/results/horseshoe/07_hs_uci_regularized.ipynb #648dfba1

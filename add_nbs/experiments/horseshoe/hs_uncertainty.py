@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GAP', 'PLACES', 'HS_UNCERTAINTY', 'branching', 'random_function', 'ask_and_refit', 'fits', 'claims', 'draw']
 
-# %% ../../../nbs/results/horseshoe/03_hs_uncertainty.ipynb #b5aa8b2a
+# %% ../../../nbs/results/horseshoe/03_hs_uncertainty.ipynb #527c659f
 from itertools import product
 
 import numpy as np
@@ -14,17 +14,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.stats import norm
 
-from add_nbs.experiments.harness.experiment import (
-    Experiment,
-    Fit,
-    Job,
-    Outcome,
-    Results,
-    Verdict,
-    clearly_positive,
-    plus_minus,
-)
+from ..harness.experiment import Experiment, Fit, Job, Outcome, Results
 from ..harness.settings import Profile
+from ..harness.verdicts import Verdict, clearly_positive, plus_minus
 from add_nbs.experiments.horseshoe.toy_problem import (
     BAND_KEY,
     GRID,

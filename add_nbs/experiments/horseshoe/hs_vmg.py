@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['METHODS', 'PUBLISHED', 'HS_VMG', 'HS_SMALL_DATA', 'fits', 'draw', 'tables', 'claims', 'small_data_claims']
 
-# %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #7689c4ac
+# %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #ee933c2b
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
 from ..harness.comparisons import SCORES, Comparison
-from ..harness.experiment import Experiment, Fit, Results, Verdict
+from ..harness.experiment import Experiment, Fit, Results
 from ..harness.settings import Profile
+from ..harness.verdicts import Verdict
 from .fits import horseshoe_fits, vmg_fits
 
 # %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #ef56f62b

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STARTS', 'SIZES', 'HS_WIDTH', 'restart', 'unit_kl', 'fit_width', 'fits', 'claims', 'tables', 'draw']
 
-# %% ../../../nbs/results/horseshoe/04_hs_width.ipynb #c4645949
+# %% ../../../nbs/results/horseshoe/04_hs_width.ipynb #423c0d39
 from itertools import pairwise, product
 from typing import Any
 
@@ -14,17 +14,9 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
-from add_nbs.experiments.harness.experiment import (
-    Experiment,
-    Fit,
-    Job,
-    Outcome,
-    Results,
-    Verdict,
-    clearly_positive,
-    plus_minus,
-)
+from ..harness.experiment import Experiment, Fit, Job, Outcome, Results
 from ..harness.settings import Profile
+from ..harness.verdicts import Verdict, clearly_positive, plus_minus
 from add_nbs.experiments.horseshoe.toy_problem import (
     BAND_KEY,
     GRID,

@@ -108,7 +108,7 @@ def band(fit: Fit, net: HorseshoeNet, toy: Toy) -> tuple[np.ndarray, np.ndarray]
         mean, variance = f.mean(0), f.var(0)
     return toy.split.y_mean + toy.split.y_std * mean, toy.split.y_std * np.sqrt(variance)
 
-# %% ../../../nbs/results/horseshoe/02_toy_problem.ipynb #717fdf99
+# %% ../../../nbs/results/horseshoe/02_toy_problem.ipynb #424a70d9
 def toy_outcome(fit: Fit, net: HorseshoeNet, toy: Toy) -> Outcome:
     """A trained network's scores, and what is needed to draw it."""
     mean, std = band(fit, net, toy)
@@ -122,9 +122,7 @@ def toy_outcome(fit: Fit, net: HorseshoeNet, toy: Toy) -> Outcome:
 
 def toy_fits(profile: Profile, task: Callable[[Job], list[Outcome]], **labels: Any) -> list[Fit]:
     """One fit with these labels for each draw of the data. Fits with different starts may share a job."""
-    settings = {"seed": profile.count("seed", least=0)}
-    settings |= {name: profile.count(f"toy.{name}") for name in ("steps", "draws")}
-    splits = range(profile.count("toy.seeds"))
+    settings, splits = profile.sizes("toy", "steps", "draws"), range(profile.count("toy.seeds"))
     return [
         Fit(task, labels | {"split": split}, settings, ("split", "start"), kernel=True) for split in splits
     ]
