@@ -45,7 +45,7 @@ def trained(
         rates.step()
     return net.eval()
 
-# %% ../../../nbs/results/depth/08_add_resnet.ipynb #f258616e
+# %% ../../../nbs/results/depth/08_add_resnet.ipynb #8209cedb
 @torch.no_grad()
 def elbo(net: torch.nn.Module, x: Tensor, y: Tensor, kl_weight: float) -> float:
     """For each training image, from four draws on 2,000 of them."""
@@ -54,15 +54,15 @@ def elbo(net: torch.nn.Module, x: Tensor, y: Tensor, kl_weight: float) -> float:
 
 
 def shrunk(plain: torch.nn.Module, x: Tensor, y: Tensor, steps: int, kl_weight: float) -> torch.nn.Module:
-    """Two thirds of the steps go on the whole network, and the rest on four trials without a branch."""
-    net = nn.remove_dead(trained(nn.bayesify(plain, "ard-add"), x, y, steps * 2 // 3, kl_weight), x[:300])
+    """Two fifths of the steps go on the whole network, one on trials without a branch, and two on what is left."""
+    net = nn.remove_dead(trained(nn.bayesify(plain, "ard-add"), x, y, steps * 2 // 5, kl_weight), x[:300])
     for _ in range(4):
         names = [entry.partition(":")[0] for entry in nn.summary(net).get("branch", []) if entry]
         thinnest = min(names, key=lambda name: n_weights(net.get_submodule(name)), default=None)
         trial = nn.without_branch(net, thinnest, x[:300]) if thinnest else copy.deepcopy(net)
-        trial = nn.remove_dead(trained(trial, x, y, steps // 12, kl_weight, again=True), x[:300])
+        trial = nn.remove_dead(trained(trial, x, y, steps // 20, kl_weight, again=True), x[:300])
         net = max(net, trial, key=lambda one: elbo(one, x, y, kl_weight))
-    return nn.to_plain(net)
+    return trained(nn.to_plain(net), x, y, steps * 2 // 5)
 
 # %% ../../../nbs/results/depth/08_add_resnet.ipynb #68eb4c9f
 def n_weights(net: torch.nn.Module) -> int:
@@ -91,7 +91,7 @@ def scores(net: torch.nn.Module, x: Tensor, y: Tensor) -> dict[str, float]:
         weights=n_weights(net), blocks=blocks, time=seconds
     )
 
-# %% ../../../nbs/results/depth/08_add_resnet.ipynb #b20ecf7d
+# %% ../../../nbs/results/depth/08_add_resnet.ipynb #2f250aee
 METHODS = {"plain": ("plain", GREY, "o"), "add": ("ARD-ADD, dead parts removed", BLUE, "D")}
 METHODS |= {"magnitude": ("magnitude pruning", ORANGE, "s"), "scratch": ("small, from scratch", GREEN, "^")}
 
@@ -118,7 +118,7 @@ def fit_all(job: Job) -> list[Outcome]:
     ((x, y), test), steps, width = images(fit["images"]), fit["steps"], fit["width"]
     with torch.random.fork_rng([]):
         torch.manual_seed(fit.seed())
-        start = trained(resnet((width, 2 * width), fit["blocks"]), x, y, steps)
+        start = trained(resnet((width, 2 * width), fit["blocks"]), x, y, fit["first_steps"])
         nets = {
             "add": shrunk(start, x, y, steps, fit["kl_weight"]),
             "plain": trained(copy.deepcopy(start), x, y, steps),
@@ -127,7 +127,7 @@ def fit_all(job: Job) -> list[Outcome]:
         narrow = max(
             (w for w in range(2, 2 * width) if n_weights(resnet((w, 2 * w), 1)) <= weights), default=2
         )
-        nets["scratch"] = trained(resnet((narrow, 2 * narrow), 1), x, y, 2 * steps)
+        nets["scratch"] = trained(resnet((narrow, 2 * narrow), 1), x, y, fit["first_steps"] + steps)
     return [
         Outcome(
             {f"{method}_{k}": v for method in METHODS for k, v in scores(nets[method], *test).items()}, {}
@@ -136,7 +136,7 @@ def fit_all(job: Job) -> list[Outcome]:
 
 
 def _fits(profile: Profile) -> list[Fit]:
-    settings = profile.sizes("resnet", "steps", "width", "blocks")
+    settings = profile.sizes("resnet", "first_steps", "steps", "width", "blocks")
     settings["kl_weight"] = profile.number("resnet.kl_weight")
     (name,) = profile.names("resnet.images", ["fashion-mnist", "digits"])
     return [
