@@ -17,7 +17,7 @@ import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-# %% ../nbs/05_style.ipynb #040f5f93
+# %% ../nbs/05_style.ipynb #9f0f1599
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 PURPLE, SKY, GREY, BLACK = "#CC79A7", "#56B4E9", "#7F7F7F", "#000000"
 PALETTE = [BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY, BLACK]
@@ -29,7 +29,12 @@ COLOURS |= {"factorised": ORANGE, "semi-structured": GREEN, "structured": BLUE}
 
 LABELS = {"fixed": "fixed variance", "ard": "ARD", "add": "ADD", "ard-add": "ARD-ADD", "pbp": "PBP"}
 LABELS |= {"inverse-gamma": "inverse gamma", "half-cauchy": "half-Cauchy"}
-LABELS |= {"gaussian": "Gaussian", "horseshoe": "HS", "regularized-horseshoe": "reg-HS", "vmg": "VMG"}
+LABELS |= {
+    "gaussian": "Gaussian",
+    "horseshoe": "horseshoe",
+    "regularized-horseshoe": "regularised horseshoe",
+    "vmg": "VMG",
+}
 
 
 def label(name: str) -> str:

@@ -147,9 +147,11 @@ def test_the_map_has_every_experiment_and_numbered_equation():
 def test_the_report_is_current_and_has_every_claim():
     text = prose(TOP / "figures" / "report.md")
     assert text == report_of(TOP / "figures"), "run: add-nbs reproduce --profile paper --from-results"
-    verdicts = [verdict for id in CATALOGUE for verdict in find_experiment(id).claims(stored(id))]
+    ids = [id for id, (_, title) in CATALOGUE.items() if not title.startswith("Ours")]
+    verdicts = [verdict for id in ids for verdict in find_experiment(id).claims(stored(id))]
+    assert all(f"]({id}.md)" in text and find_experiment(id).finding for id in CATALOGUE)
     assert all(f"| {v.ours} | **{v.outcome}** |" in text and f"| {v.claim} |" in text for v in verdicts)
-    counts = re.findall(r"(?<=\| )\d+(?= \|)", text.partition("\n## ")[0])
+    counts = re.findall(r"(?<=\| )\d+(?= \|)", text.partition("## The count")[2].partition("\n## ")[0])
     assert sum(map(int, counts)) == len(verdicts)
 
 

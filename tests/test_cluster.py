@@ -21,7 +21,7 @@ from add_nbs.experiments.harness.runner import FitCache, run_fits
 from add_nbs.experiments.harness.settings import load_profile
 
 distributed = pytest.importorskip("distributed")
-SMALL = {"add.epochs": "10", "add.recipes": "paper", "dropout.search_epochs": "2", "pbp.passes": "1"}
+SMALL = {"add.epochs": "10", "add.recipes": "as-written", "dropout.search_epochs": "2", "pbp.passes": "1"}
 
 
 @pytest.fixture(scope="module")

@@ -111,7 +111,7 @@ def test_the_cache_tells_fits_apart_and_survives_damage(tmp_path):
 
 
 def test_only_the_quick_profile_substitutes_data(tmp_path, capsys):
-    settings = tiny_settings(tmp_path, **{"add.datasets": "yacht", "add.recipes": "paper"})
+    settings = tiny_settings(tmp_path, **{"add.datasets": "yacht", "add.recipes": "as-written"})
     command = ["reproduce", "add-table1", "--settings", settings, "--data-dir", str(tmp_path), "--jobs", "1"]
     assert main([*command, "--profile", "paper", "--out", str(tmp_path / "paper")]) == 1
     assert "yacht.txt" in capsys.readouterr().err and not (tmp_path / "paper").exists()

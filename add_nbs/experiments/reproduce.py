@@ -6,7 +6,7 @@
 __all__ = ['Run', 'default_out', 'gallery_of', 'report_of', 'reproduce', 'rehearsal', 'redraw', 'live', 'stored', 'show_picture',
            'show_findings']
 
-# %% ../../nbs/experiments/02_reproduce.ipynb #8fb4350c
+# %% ../../nbs/experiments/02_reproduce.ipynb #69e62b65
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +20,6 @@ from ..data.uci import DATASETS, YEAR, MissingData, load_table
 from ..errors import DataError, UserError, require_choice
 from .accuracy.table_folders import MissingTables
 from .catalogue import CATALOGUE, find_experiment
-from .cover import COVER_SOURCES, cover
 from .harness.batching import batching, kernels_trusted
 from .harness.cluster import MACHINE, Cluster
 from .harness.dry_run import dry_run
@@ -178,7 +177,7 @@ def _check_out(out: Path, profile: str | None) -> None:
             )
     (out / "results").mkdir(parents=True, exist_ok=True)
 
-# %% ../../nbs/experiments/02_reproduce.ipynb #3b61f732
+# %% ../../nbs/experiments/02_reproduce.ipynb #afa1bc9f
 def gallery_of(out: Path) -> str:
     """The gallery of all the results that `out` holds."""
     return gallery([(find_experiment(id), load(id, out)) for id in _stored_in(out)])
@@ -191,8 +190,6 @@ def report_of(out: Path) -> str:
 
 
 def _write_overviews(out: Path) -> Iterator[Path]:
-    if set(COVER_SOURCES) <= set(_stored_in(out)):
-        yield write_atomically(out / "cover.png", cover(*(load(id, out) for id in COVER_SOURCES)))
     yield write_atomically(out / "README.md", gallery_of(out))
     yield write_atomically(out / "report.md", report_of(out))
 

@@ -13,7 +13,7 @@ from ..networks.likelihoods import GaussianNoise
 from ..networks.resnet import BayesLinear, BayesResNet
 from .schedules import Schedule
 
-# %% ../../nbs/depth/06_recipes.ipynb #71d0038e
+# %% ../../nbs/depth/06_recipes.ipynb #ce44e747
 @dataclass(frozen=True)
 class Recipe:
     """How to start and train a residual network. The defaults are the paper's method as written."""
@@ -41,7 +41,7 @@ class Recipe:
 
 
 RECIPES = {
-    "paper": Recipe(),
+    "as-written": Recipe(),
     "authors": Recipe(kl_weight=None, learn_noise=False),
     "tuned": Recipe(spread=None, logvar=-10.0, learning_rate=3e-3, cosine=True, kl_weight=0.5, warmup=0.5),
 }

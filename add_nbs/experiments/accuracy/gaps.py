@@ -63,7 +63,7 @@ def _fits(profile: Profile) -> list[Fit]:
         for column in range(min(profile.count("gaps.splits"), PUBLISHED.get(dataset, (1,))[0]))
     ]
 
-# %% ../../../nbs/results/accuracy/09_gaps.ipynb #fcec199f
+# %% ../../../nbs/results/accuracy/09_gaps.ipynb #33ce24ce
 def means(results: Results) -> pd.DataFrame:
     """Each table's means over its splits, and the best published figure."""
     found = results.rows.groupby("dataset", sort=False)[["ll", "gaussian_ll", "coverage90"]].mean()
@@ -120,6 +120,12 @@ def _draw(results: Results) -> Figure:
     return figure
 
 
+def _finding(results: Results) -> str:
+    found = means(results).dropna()
+    start = "In a hole between the rows, the log-likelihood beats the best published"
+    return f"{start} one on {found.eval('ll > published').sum()} of {len(found)} tables."
+
+
 GAPS = Experiment(
     "gaps",
     "Ours: holes in the nine UCI tables",
@@ -129,4 +135,5 @@ GAPS = Experiment(
     _draw,
     _claims,
     _tables,
+    finding=_finding,
 )

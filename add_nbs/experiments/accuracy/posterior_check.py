@@ -169,7 +169,7 @@ def _claims(results: Results) -> list[Verdict]:
     )
     return [*verdicts, Verdict(claim, rule, None, plus_minus(gain), [clearly_positive(gain)])]
 
-# %% ../../../nbs/sampling/11_posterior_check.ipynb #9f223e25
+# %% ../../../nbs/sampling/11_posterior_check.ipynb #4fde441c
 def _tables(results: Results) -> dict[str, pd.DataFrame]:
     names = {"among": "band among the rows", "gap": "band in the gap", "coverage90": "coverage in the gap"}
     names |= {"ll": "log-likelihood in the gap", "rhat": "R-hat", "seconds": "seconds"}
@@ -197,6 +197,13 @@ def _draw(results: Results) -> Figure:
     return figure
 
 
+def _finding(results: Results) -> str:
+    covered = results.rows.groupby("method")["coverage90"].mean()
+    best = covered.drop(["our sampler", "NUTS"], errors="ignore").max()
+    start = f"In the gap, 90% intervals cover {covered['our sampler']:.0%} under our sampler,"
+    return f"{start} and at most {best:.0%} under a variational posterior."
+
+
 POSTERIOR_CHECK = Experiment(
     "posterior-check",
     "Ours: variational posteriors against two samplers",
@@ -207,4 +214,5 @@ POSTERIOR_CHECK = Experiment(
     _claims,
     _tables,
     keep=lambda fit, name: name == "band" or fit["split"] == 0,
+    finding=_finding,
 )

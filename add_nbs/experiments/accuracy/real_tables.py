@@ -319,12 +319,18 @@ def _efforts(results: Results, name: str) -> Iterator[Verdict]:
     rule, mean = "the geometric mean over all tables of the ratio of errors is below 1", geometric_mean(fast)
     yield _verdict('`effort="fast"` beats HistGradientBoosting', rule, fast, f"{mean:.3f}", mean < 1)
 
-# %% ../../../nbs/results/accuracy/05_real_tables.ipynb #37ccef72
+# %% ../../../nbs/results/accuracy/05_real_tables.ipynb #91b53633
 def claims(results: Results) -> list[Verdict]:
     """One verdict for each target."""
     name = METHODS[reference(results)][0]
     speed = _time(results, f"The default takes at most {SLOWER} times as long as {name}", "default", SLOWER)
     return [*_accuracy(results, name), speed, *_size(results), *_efforts(results, name)]
+
+
+def _finding(results: Results) -> str:
+    ours, name = ratios(results)["default"].dropna(), METHODS[reference(results)][0]
+    start = f"The default has a lower error than {name} on {(ours < 1).sum()} of {len(ours)} tables."
+    return f"{start} The median ratio is {ours.median():.2f}."
 
 
 REAL_TABLES = Experiment(
@@ -337,4 +343,5 @@ REAL_TABLES = Experiment(
     draw,
     claims,
     tables,
+    finding=_finding,
 )

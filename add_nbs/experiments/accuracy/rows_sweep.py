@@ -76,7 +76,7 @@ def _fits(profile: Profile) -> list[Fit]:
         if method != "gp" or n <= profile.count("sweep.gp_rows")
     ]
 
-# %% ../../../nbs/results/accuracy/10_rows_sweep.ipynb #52ad494e
+# %% ../../../nbs/results/accuracy/10_rows_sweep.ipynb #4c7f34dc
 MEASURES = {  # the title, and how a number is written
     "coverage_near": ("coverage of 90% intervals, among the rows", "{:.0%}"),
     "ll_near": ("log-likelihood, among the rows", "{:.2f}"),
@@ -135,6 +135,12 @@ def _draw(results: Results) -> Figure:
     return figure
 
 
+def _finding(results: Results) -> str:
+    near, hole = (means(results, name)["bnn"] for name in ("coverage_near", "coverage_hole"))
+    start = f"At every size, 90% intervals cover at least {near.min():.0%} among the rows,"
+    return f"{start} and {hole.min():.0%} in a hole."
+
+
 ROWS_SWEEP = Experiment(
     "rows-sweep",
     "Ours: from twenty rows to a million",
@@ -144,4 +150,5 @@ ROWS_SWEEP = Experiment(
     _draw,
     _claims,
     _tables,
+    finding=_finding,
 )

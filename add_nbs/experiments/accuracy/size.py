@@ -218,7 +218,7 @@ def _tables(results: Results) -> dict[str, pd.DataFrame]:
         for title, table in tables.items()
     }
 
-# %% ../../../nbs/results/accuracy/11_size.ipynb #ad6401c1
+# %% ../../../nbs/results/accuracy/11_size.ipynb #683b10a4
 CURVES = {
     "compact": ("compact, at tolerances 0.2, 0.05 and 0.01", BLUE, "D"),
     "pruned": ("magnitude pruning", ORANGE, "s"),
@@ -256,6 +256,15 @@ def _draw(results: Results) -> Figure:
     return figure
 
 
+def _finding(results: Results) -> str:
+    right, cost = (
+        results.where(part="known")["right"],
+        on_tables(results).eval("score / model_score").median(),
+    )
+    start = f"The compact network has the known size in {right.sum()} of {len(right)} fits."
+    return f"{start} On the median real table its error is {cost:.2f} of the whole model's."
+
+
 SIZE = Experiment(
     "size",
     "Ours: the size of the compact network",
@@ -265,4 +274,5 @@ SIZE = Experiment(
     _draw,
     lambda results: [Verdict(claim, rule, None, ours, [*ok]) for claim, rule, ours, ok in _claims(results)],
     _tables,
+    finding=_finding,
 )

@@ -101,7 +101,7 @@ def _claims(results: Results) -> list[Verdict]:
     methods = results.levels("method")
     return [*(_calibrated(results, m) for m in methods), *(_beats(results, m) for m in methods[1:])]
 
-# %% ../../../nbs/results/accuracy/04_small_data.ipynb #bf6c86a4
+# %% ../../../nbs/results/accuracy/04_small_data.ipynb #aba958e2
 def _tables(results: Results) -> dict[str, pd.DataFrame]:
     texts = {
         "Coverage of 90% intervals": ("coverage90", lambda v: f"{v.mean():.0%}"),
@@ -121,6 +121,12 @@ def _draw(results: Results) -> Figure:
     return draw_standings(*(_means(results, score) for score in ("rmse", "ll", "coverage90")), _METHODS)
 
 
+def _finding(results: Results) -> str:
+    covered = _means(results, "coverage90")["sampled"]
+    start = "From few rows, the sampled estimator's 90% intervals cover"
+    return f"{start} {covered.min():.0%} to {covered.max():.0%} of new targets."
+
+
 SMALL_DATA = Experiment(
     "small-data",
     "Ours: honest intervals from a few dozen rows",
@@ -130,4 +136,5 @@ SMALL_DATA = Experiment(
     _draw,
     _claims,
     _tables,
+    finding=_finding,
 )

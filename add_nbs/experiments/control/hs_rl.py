@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['PUBLISHED', 'MARGINS', 'HS_RL', 'draw', 'tables', 'claims']
 
-# %% ../../../nbs/results/control/01_hs_rl.ipynb #57e58e7c
+# %% ../../../nbs/results/control/01_hs_rl.ipynb #60f13669
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,22 @@ from matplotlib.figure import Figure
 from .fits import control_fits
 from .tasks import tip_height
 from ..harness.experiment import Experiment, Results
-from ..harness.verdicts import Verdict, clearly_positive, plus_minus, standard_error
+from add_nbs.experiments.harness.verdicts import (
+    Verdict,
+    by_the_mean,
+    clearly_positive,
+    plus_minus,
+)
 from ...style import BLACK, COLOURS, GREEN, GREY, ORANGE, label, panels
 
-# %% ../../../nbs/results/control/01_hs_rl.ipynb #b6faf86e
+# %% ../../../nbs/results/control/01_hs_rl.ipynb #9ec586ac
 _HORSESHOE = "regularized-horseshoe"
 _COLOURS = {"true task": BLACK, "gaussian": ORANGE, _HORSESHOE: COLOURS[_HORSESHOE], "sampler": GREEN}
-PUBLISHED = {"map": (1, 995.4, 975.4), "acrobot": (2, -17.5, -23.4)}  # hidden layers; reg-HS; Gaussian
+# For each task and number of hidden layers, the returns under the horseshoe and under the Gaussian prior.
+PUBLISHED = {
+    "map": {1: (995.4, 975.4), 2: (992.9, 966.7)},
+    "acrobot": {1: (-108.4, -156.6), 2: (-17.5, -23.4)},
+}
 
 
 def _methods(results: Results, task: str) -> dict[str, pd.DataFrame]:
@@ -42,7 +52,7 @@ def _draw_scores(ax: Any, methods: dict[str, pd.DataFrame], column: str) -> None
 def _draw_paths(ax: Any, results: Results, task: str) -> None:
     for dashes, (name, rows) in enumerate(_methods(results, task).items()):
         method, depth = rows.iloc[0][["method", "depth"]]
-        if method in ("true task", "sampler") or depth == PUBLISHED[task][0]:
+        if method in ("true task", "sampler") or depth == 1 + (task == "acrobot"):
             path = results.arrays[f"{rows.index[0]}/path"]
             look = dict(color=_COLOURS[method], lw=1.2, ls="-" if dashes else "--", label=name)
             ax.plot(*(path.T if task == "map" else [tip_height(path)]), **look)
@@ -61,7 +71,7 @@ def _draw_paths(ax: Any, results: Results, task: str) -> None:
 
 def draw(results: Results) -> Figure:
     """For each task: the models' errors, the policies' returns, and an episode of each."""
-    figure, axes = panels(2, 3, size=(4.0, 3.0), width_ratios=[1, 1, 1.3])
+    figure, axes = panels(2, 3, size=(4.5, 3.0), width_ratios=[1, 1, 1.3])
     for (errors, returns, paths), task in zip(axes, PUBLISHED, strict=True):
         _draw_scores(errors, _methods(results, task), "rmse")
         _draw_scores(returns, _methods(results, task), "return")
@@ -82,6 +92,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
             "task": task,
             "model": name,
             "test RMSE": score(rows["rmse"], 3),
+            "error of single draws": score(rows["draw_error"], 3),
             "return": score(rows["return"], 1),
             "median return": f"{rows['return'].median():.1f}",
             "reaches the goal": f"{rows['reached'].mean():.0%}",
@@ -92,66 +103,72 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
     ]
     return {"Mean ± standard error over seeds": pd.DataFrame(table)}
 
-# %% ../../../nbs/results/control/01_hs_rl.ipynb #82218463
+# %% ../../../nbs/results/control/01_hs_rl.ipynb #8e872071
 MARGINS = {"map": 0.01, "acrobot": 0.1}
+
+
+def _gains(results: Results, task: str, score: str, sign: int = 1) -> dict[str, pd.Series]:
+    values = partial(results.values, score, task=task)
+    return {
+        f"{depth} hidden layer" + "s" * int(depth > 1): sign
+        * (values(method=_HORSESHOE, depth=depth) - values(method="gaussian", depth=depth))
+        for depth in results.levels("depth", task=task, method="gaussian")
+    }
 
 
 def claims(results: Results) -> list[Verdict]:
     """For each task: the published returns, their order, the models' errors, and the sampler."""
     verdicts = []
-    for task, (depth, *published) in PUBLISHED.items():
-        ours, theirs = (dict(task=task, method=method, depth=depth) for method in (_HORSESHOE, "gaussian"))
-        returns = [results.values("return", **labels) for labels in (ours, theirs)]
-        if returns[0].empty:  # the settings left that shape out
-            continue
-        errors = [results.values("rmse", **labels) for labels in (ours, theirs)]
+    for task, published in PUBLISHED.items():
+        means, margin = (
+            results.where(task=task, method=_HORSESHOE).groupby("depth")["return"].mean(),
+            MARGINS[task],
+        )
+        theirs = pd.Series({depth: pair[0] for depth, pair in published.items()})[means.index]
+        source, ours = (" and ".join(f"{value:.1f}" for value in values) for values in (theirs, means))
+        rule, near = (
+            f"each mean is at most {margin:.0%} below the published one",
+            means >= theirs - margin * abs(theirs),
+        )
+        verdicts.append(Verdict(f"{task}: the horseshoe's returns", rule, source, ours, [*near]))
+        returns, errors = _gains(results, task, "return"), _gains(results, task, "draw_error", -1)
+        verdicts.append(by_the_mean(f"{task}: it gives the better policy", "return", "stated", returns))
+        verdicts.append(
+            by_the_mean(f"{task}: it gives the better model", "error of single draws", "stated", errors)
+        )
         sampled = results.values("rmse", task=task, method="sampler")
-        gain, source = returns[0] - returns[1], "{} against {}".format(*published)
-        verdicts += [
-            Verdict(
-                f"{task}: the returns of reg-HS and of the Gaussian network",
-                f"each mean is at most {MARGINS[task]:.0%} below the published one",
-                source,
-                " against ".join(plus_minus(values, 1) for values in returns),
-                [v.mean() >= p - MARGINS[task] * abs(p) for v, p in zip(returns, published, strict=True)],
-            ),
-            Verdict(
-                f"{task}: reg-HS gives the better policy",
-                "a clearly higher return",
-                source,
-                f"{gain.mean():+.1f} ± {standard_error(gain):.1f}",
-                [clearly_positive(gain)],
-            ),
-            Verdict(
-                f"{task}: reg-HS gives the better model",
-                "a clearly lower test RMSE",
-                "lower",
-                " against ".join(plus_minus(values, 3) for values in errors),
-                [clearly_positive(errors[1] - errors[0])],
-            ),
-            Verdict(
-                f"{task}: the sampler's model is better than that of reg-HS",
-                "a clearly lower test RMSE",
-                None,
-                " against ".join(plus_minus(values, 3) for values in (sampled, errors[0])),
-                [clearly_positive(errors[0] - sampled)],
-            ),
-        ]
+        shapes = [results.values("rmse", task=task, method=_HORSESHOE, depth=depth) for depth in means.index]
+        ours = " against ".join(
+            plus_minus(values, 3) for values in (sampled, min(shapes, key=pd.Series.mean))
+        )
+        claim, checks = (
+            f"{task}: the sampler's model is better still",
+            [clearly_positive(s - sampled) for s in shapes],
+        )
+        verdicts.append(Verdict(claim, "a clearly lower test RMSE", None, ours, checks))
     return verdicts
+
+
+def _finding(results: Results) -> str:
+    cases = [
+        [*_gains(results, t, *by).values()] for by in [("draw_error", -1), ("return", 1)] for t in PUBLISHED
+    ]
+    models, policies = (sum(gain.mean() > 0 for gain in a + b) for a, b in (cases[:2], cases[2:]))
+    start = f"Of {len(cases[0] + cases[1])} cases, the horseshoe gives a better model"
+    return f"{start} than a Gaussian prior in {models}, and a better policy in {policies}."
 
 
 HS_RL = Experiment(
     "hs-rl",
     "Horseshoe: reinforcement learning in a learned model",
-    "On the map a point seeks a goal against the wind. The acrobot is a two-link pendulum to swing up. A return is "
-    "an episode's total reward, and reg-HS is the regularised horseshoe. The sampler draws a small network for each "
-    "coordinate. The verdicts use the paper's shapes: 1×500 on the map and 2×100 on the acrobot. "
-    "Each dot is one seed. A model learns from 346 transitions of the map or 822 of the acrobot, and is tested on "
-    'others. An agent practises in it, and is scored on the true task. "True task" is the agent that practised '
-    "there instead. 2×100 means two hidden layers of 100 units.",
+    "On the map a point seeks a goal against the wind. The acrobot is a two-link pendulum to swing up. A model "
+    "learns from a few of one agent's transitions, and is tested on others. A new agent practises in it, and its "
+    'total reward on the true task is its return. "True task" is the agent that practised there instead. The sampler '
+    "draws a small network for each coordinate. 2×100 means two hidden layers of 100 units, and a dot is one seed.",
     control_fits,
     draw,
     claims,
     tables,
     keep=lambda fit, name: fit["split"] == 0,
+    finding=_finding,
 )

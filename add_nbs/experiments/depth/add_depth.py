@@ -5,22 +5,19 @@
 # %% auto #0
 __all__ = ['ADD_DEPTH', 'fits', 'middle_size', 'draw', 'tables', 'claims']
 
-# %% ../../../nbs/results/depth/05_add_depth.ipynb #50f2cc6d
+# %% ../../../nbs/results/depth/05_add_depth.ipynb #a4ca2d26
 from itertools import product
 from typing import Any
 
-import numpy as np
 import pandas as pd
-import seaborn as sns
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from .fits import TARGETS, by_cross_validation, by_search, em_alone
 from ..harness.experiment import Experiment, Fit, Results
 from ..harness.settings import Profile
 from ..harness.verdicts import Verdict, plus_minus
 from ...priors.hyperpriors import HYPERPRIORS
-from ...style import BLACK, BLUE, COLOURS, GREEN, GREY, PURPLE, RED, SKY, label, panels
+from ...style import BLACK, BLUE, GREY, label, panels
 
 # %% ../../../nbs/results/depth/05_add_depth.ipynb #c0243e32
 def fits(profile: Profile) -> list[Fit]:
@@ -51,56 +48,26 @@ def middle_size(results: Results) -> int:
     sizes = sorted(results.levels("rows"))
     return sizes[len(sizes) // 2]
 
-# %% ../../../nbs/results/depth/05_add_depth.ipynb #f5a1acf4
-def _draw_search(results: Results, target: str, elbo_ax: Any, rmse_ax: Any) -> None:
-    for rows, colour, marker in zip(results.levels("rows"), [SKY, GREEN, BLACK] * 9, "osD" * 9, strict=False):
-        elbo, rmse = (
-            results.stacked(name, dataset=target, rows=rows, method="search") for name in ("elbo", "rmse")
-        )
-        for ax, curves in [(elbo_ax, (elbo - elbo.max(-1, keepdims=True)) / rows), (rmse_ax, rmse)]:
-            ax.plot(np.median(curves, 0), marker=marker, ms=4, color=colour, label=f"{rows} rows")
-            blocks = range(curves.shape[1])
-            ax.fill_between(blocks, curves.min(0), curves.max(0), color=colour, alpha=0.15, lw=0)
-            ax.set(xlabel="blocks", xticks=blocks)
-    rmse_ax.axhline(results.provenance["settings"]["depth.noise"], color=GREY, ls=":", label="noise")
-    rmse_ax.set(ylim=(0, None))
-
-
-def _draw_scales(results: Results, target: str, ax: Any) -> None:
-    chosen = dict(dataset=target, rows=middle_size(results), method="em", hyperprior="log-uniform")
-    for prior, line in [("add", "--"), ("ard-add", "-")]:
-        scales = results.stacked("scales", prior=prior, **chosen)[0]
-        steps = np.linspace(0, results.provenance["settings"]["depth.steps"] / 1000, len(scales) + 1)[1:]
-        ax.plot(steps, scales, line, color=COLOURS[prior], lw=1)
-    ax.set(yscale="log", xlabel="thousands of steps", ylim=(1e-4, 1))
-
-# %% ../../../nbs/results/depth/05_add_depth.ipynb #b329cee8
+# %% ../../../nbs/results/depth/05_add_depth.ipynb #6f15f558
 def draw(results: Results) -> Figure:
-    """One column for each target: the search's ELBO and error, the depths kept, and EM's scales."""
-    targets = results.levels("dataset")
-    figure, axes = panels(4, len(targets), size=(3.1, 2.4), squeeze=False)
-    kinds = {"em": "EM alone (all six)", "search": "search", "cross-validation": "cross-validation"}
-    palette = dict(zip(kinds.values(), [PURPLE, BLUE, RED], strict=True))
-    for column, target in zip(axes.T, targets, strict=True):
-        column[0].set_title(target, weight="bold")
-        _draw_search(results, target, column[0], column[1])
-        kept = results.where(dataset=target).replace({"method": kinds})
-        look = dict(palette=palette, markers=["^", "o", "s"], dodge=0.35, linestyle="none", lw=1.3)
-        spans = dict(estimator="median", errorbar=("pi", 100), legend=target == targets[-1])
-        sns.pointplot(kept, x="rows", y="blocks", hue="method", ax=column[2], **spans, **look)
-        most = results.provenance["settings"]["depth.blocks"]
-        column[2].set(xlabel="training rows", ylabel="", ylim=(-0.4, most + 0.4))
-        _draw_scales(results, target, column[3])
-    names = ["search: ELBO minus its best\n(nats per row)", "search: test RMSE", "blocks kept"]
-    for ax, name in zip(axes[:, 0], [*names, "EM alone: mean prior\nvariance of each block"], strict=True):
-        ax.set_ylabel(name)
-    beside: dict[str, Any] = dict(loc="center left", bbox_to_anchor=(1, 0.5))
-    for ax in axes[:3, -1]:
-        ax.legend(**beside)
-    lines = [
-        Line2D([], [], color=COLOURS[p], ls=ls, label=label(p)) for p, ls in [("add", "--"), ("ard-add", "-")]
-    ]
-    axes[3, -1].legend(handles=lines, title=f"log-uniform,\n{middle_size(results)} rows", **beside)
+    """One column for each target: the error at each depth of the search, and the depth that each method keeps."""
+    targets, size = results.levels("dataset"), middle_size(results)
+    figure, axes = panels(2, len(targets), size=(2.7, 2.1), squeeze=False, sharex=True, sharey="row")
+    kinds = {"em": "the prior alone", "search": "search by the ELBO", "cross-validation": "cross-validation"}
+    for (errors, kept), target in zip(axes.T, targets, strict=True):
+        curves = results.stacked("rmse", dataset=target, rows=size, method="search")
+        errors.plot(curves.T, color=BLUE, lw=1, alpha=0.6)[0].set_label("one seed")
+        errors.axhline(results.provenance["settings"]["depth.noise"], color=BLACK, ls=":", label="the noise")
+        errors.set(title=f"{target} target", ylim=(0, 0.8), xticks=range(curves.shape[1]))
+        for place, method in enumerate(kinds):
+            share = results.values("blocks", dataset=target, rows=size, method=method).value_counts(
+                normalize=True
+            )
+            kept.scatter(share.index, [place] * len(share), 250 * share, color=BLUE if place == 1 else GREY)
+        kept.set(xlabel="residual blocks", yticks=range(3), yticklabels=kinds.values(), ylim=(2.6, -0.6))
+    axes[0, 0].set(ylabel="test RMSE at each depth")
+    axes[1, 0].set(ylabel="blocks kept\n(area: share of fits)")
+    axes[0, 0].legend()
     return figure
 
 # %% ../../../nbs/results/depth/05_add_depth.ipynb #718b87ed
@@ -123,7 +90,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
         found[f"{size} rows: test RMSE (blocks kept by each seed)"] = pd.DataFrame(rows)
     return found
 
-# %% ../../../nbs/results/depth/05_add_depth.ipynb #8e66b276
+# %% ../../../nbs/results/depth/05_add_depth.ipynb #29b40dc9
 def claims(results: Results) -> list[Verdict]:
     """Whether each method finds the depth, and how the search compares with cross-validation."""
     size, noise, verdicts = middle_size(results), results.provenance["settings"]["depth.noise"], []
@@ -146,14 +113,23 @@ def claims(results: Results) -> list[Verdict]:
     return [*verdicts, Verdict(claim, rule, None, ours, [mean < other, most < 30])]
 
 
+def _finding(results: Results) -> str:
+    rows = results.where(rows=middle_size(results), method="search").groupby("dataset", sort=False)
+    counts = ", ".join(f"{target} {n:g}" for target, n in rows["blocks"].median().items())
+    return (
+        f"The search finds enough depth, though not always the least. Its median blocks, by target: {counts}."
+    )
+
+
 ADD_DEPTH = Experiment(
     "add-depth",
     "Ours: finding the depth",
-    "Networks start with six blocks, on synthetic targets with unused inputs. Lines and points are medians over "
-    "seeds, and bands and bars span all of them. The last row follows the six blocks of one seed.",
+    "Networks start with six blocks, on synthetic targets with unused inputs. The picture has the middle number of "
+    "rows. The prior alone is EM under two priors and three hyper-priors, followed by pruning.",
     fits,
     draw,
     claims,
     tables,
     keep=lambda fit, name: name != "scales" or fit["split"] == 0,
+    finding=_finding,
 )

@@ -5,20 +5,19 @@
 # %% auto #0
 __all__ = ['PRIORS', 'ADD_FIG3', 'fits', 'draw', 'tables']
 
-# %% ../../../nbs/results/depth/03_add_fig3.ipynb #227d3dba
+# %% ../../../nbs/results/depth/03_add_fig3.ipynb #16b4936e
 from itertools import product
 
 import numpy as np
 import pandas as pd
-import seaborn as sns
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from .fits import resnet_fits
 from ..harness.experiment import Experiment, Fit, Results
 from ..harness.settings import Profile
-from ..harness.verdicts import Verdict, clearly_positive, plus_minus
-from ...style import COLOURS, label, panels
+from ..harness.verdicts import Verdict, by_the_mean, plus_minus
+from ...style import label, panels
 from ...training.recipes import RECIPES
 
 # %% ../../../nbs/results/depth/03_add_fig3.ipynb #e8bf0a20
@@ -30,39 +29,41 @@ def fits(profile: Profile) -> list[Fit]:
     grid = product(profile.datasets("add.datasets"), profile.names("add.recipes", RECIPES), PRIORS)
     return [fit for dataset, recipe, prior in grid for fit in resnet_fits(profile, dataset, prior, recipe)]
 
-# %% ../../../nbs/results/depth/03_add_fig3.ipynb #5bcd95d4
+# %% ../../../nbs/results/depth/03_add_fig3.ipynb #5d320534
+_TRAINED = {
+    "as-written": "trained as written",
+    "authors": "authors' later settings",
+    "tuned": "our tuned training",
+}
+
+
 def draw(results: Results) -> Figure:
-    """For each recipe: the three heat maps, and the live rows of every split."""
+    """For each recipe, the block's weights under each prior."""
     recipes, dataset = results.levels("recipe"), results.levels("dataset")[0]
-    figure, axes = panels(len(recipes), 4, size=(2.9, 2.6), squeeze=False, width_ratios=[1, 1, 1, 1.5])
-    for row, recipe in zip(axes, recipes, strict=True):
-        for ax, prior in zip(row, PRIORS, strict=False):
-            moments = results.stacked("moments", dataset=dataset, recipe=recipe, method=prior)[0]
-            image = ax.imshow(moments, norm=LogNorm(1e-7, 1), aspect="auto", interpolation="nearest")
-            ax.set_title(f"{label(prior)}, {recipe} recipe")
-            ax.set_xlabel("output unit" if recipe == recipes[-1] else "")
-        row[0].set(ylabel="row (input unit)")
-        counts = results.where(recipe=recipe).replace({"method": {p: label(p) for p in PRIORS}})
-        palette = {label(p): COLOURS[p] for p in PRIORS}
-        options = dict(x="dataset", y="live_rows", hue="method", palette=palette, ax=row[3])
-        sns.boxplot(counts, **options, whis=(0, 100), fill=False, gap=0.2, legend=recipe == recipes[0])
-        row[3].set(xlabel="", ylabel="live rows", ylim=(-2, len(moments) + 2))
-        row[3].set_title(f"all splits, {recipe} recipe")
-    sns.move_legend(axes[0, 3], "center left", bbox_to_anchor=(1, 0.5), title=None)
-    name = rf"$\mu^2 + \sigma^2$ ({dataset}, first split)"
+    figure, axes = panels(len(recipes), 3, size=(3.1, 2.3), squeeze=False, sharex=True, sharey=True)
+    for ax, (recipe, prior) in zip(axes.flat, product(recipes, PRIORS), strict=True):
+        moments = results.stacked("moments", dataset=dataset, recipe=recipe, method=prior)[0]
+        live = results.values("live_rows", dataset=dataset, recipe=recipe, method=prior)[0]
+        image = ax.imshow(
+            moments, norm=LogNorm(1e-6, 1), cmap="Blues", aspect="auto", interpolation="nearest"
+        )
+        ax.set(title=f"{label(prior)}: {live} of {len(moments)} rows live", xlabel="output unit")
+        ax.set(ylabel=f"{_TRAINED[recipe]}\nweight row (input unit)")
+        ax.text(0.5, 0.5, "the whole block is dead" * int(live == 0), transform=ax.transAxes, ha="center")
+        ax.label_outer()
     figure.colorbar(
-        image, ax=axes[:, :3], location="bottom", shrink=0.5, aspect=35, extend="both", label=name
+        image, ax=axes, shrink=0.7, label=rf"a weight's $\mu^2 + \sigma^2$ on {dataset} (white is dead)"
     )
     return figure
 
 
 def tables(results: Results) -> dict[str, pd.DataFrame]:
-    """The counts behind the boxes."""
+    """The live rows, over all splits."""
     cells = results.rows.groupby(["recipe", "dataset", "method"], sort=False)["live_rows"].agg(plus_minus, 1)
     table = cells.unstack(sort=False).reset_index().rename(columns=label)
     return {"Live rows of the block (mean of μ² + σ² above 0.0001), mean ± standard error over splits": table}
 
-# %% ../../../nbs/results/depth/03_add_fig3.ipynb #55e99e0e
+# %% ../../../nbs/results/depth/03_add_fig3.ipynb #c9887fa0
 def _claims_under(results: Results, recipe: str) -> list[Verdict]:
     datasets, width = results.levels("dataset"), results.provenance["settings"]["add.width"]
 
@@ -78,26 +79,38 @@ def _claims_under(results: Results, recipe: str) -> list[Verdict]:
         return Verdict(f"{claim}, `{recipe}` recipe", rule, "stated", ours, checks)
 
     ard, joint = ([live(d, prior).median() for d in datasets] for prior in ("ard", "ard-add"))
-    ratios, fewer = [unevenness(d) for d in datasets], [live(d, "ard") - live(d, "ard-add") for d in datasets]
+    ratios, fewer = (
+        [unevenness(d) for d in datasets],
+        {d: live(d, "ard") - live(d, "ard-add") for d in datasets},
+    )
     some, few = [0 < n < width for n in ard], [1 <= n <= width / 10 for n in joint]
-    uniform, clear = [r < 10 for r in ratios], [*map(clearly_positive, fewer)]
-    paired = "ARD's live rows minus ARD-ADD's, above 2 standard errors"
+    alive = [live(d, "add").median() > 0 for d in datasets]
+    uniform = [ratio < 10 and on for ratio, on in zip(ratios, alive, strict=True)]
+    claim = f"ARD-ADD keeps fewer rows than ARD, `{recipe}` recipe"
     return [
         verdict("ARD switches off some rows", "live rows: neither none nor all", ard, some),
-        verdict("ADD's matrix is uniform", "largest row under 10 times the median", ratios, uniform),
+        verdict("ADD's matrix is uniform", "it is alive, with no row 10 times the median", ratios, uniform),
         verdict("ARD-ADD keeps very few rows", "live rows: 1 up to a tenth", joint, few),
-        verdict("ARD-ADD keeps fewer rows than ARD", paired, [d.mean() for d in fewer], clear),
+        by_the_mean(claim, "count of live rows", "stated", fewer),
     ]
+
+
+def _finding(results: Results) -> str:
+    live = results.rows.groupby(["recipe", "dataset", "method"])["live_rows"].mean().unstack()
+    fewer = f"{(live['ard-add'] < live['ard']).sum()} of {len(live)} cases"
+    start = "ARD switches off rows, and ADD all of a block or none."
+    return f"{start} ARD-ADD keeps fewer rows than ARD in {fewer}."
 
 
 ADD_FIG3 = Experiment(
     "add-fig3",
     "ADD, Figure 3: the posterior of the residual block",
     "The second moment of each hidden-to-hidden weight under each prior and recipe, from the networks of Table 1 "
-    "(for `tuned`, the first member). The boxes span all splits.",
+    "(for `tuned`, the first member).",
     fits,
     draw,
     lambda results: [v for recipe in results.levels("recipe") for v in _claims_under(results, recipe)],
     tables,
     keep=lambda fit, name: name == "row_moments" or fit["split"] == 0,
+    finding=_finding,
 )

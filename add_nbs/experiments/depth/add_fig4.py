@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEARNED', 'ADD_FIG4', 'fits', 'best_fixed', 'log_likelihoods', 'draw', 'tables', 'claims']
 
-# %% ../../../nbs/results/depth/04_add_fig4.ipynb #867c053d
+# %% ../../../nbs/results/depth/04_add_fig4.ipynb #22e2bb90
 from itertools import product
 
 import pandas as pd
@@ -14,18 +14,24 @@ from matplotlib.figure import Figure
 from .fits import resnet_fits
 from ..harness.experiment import Experiment, Fit, Results
 from ..harness.settings import Profile
-from ..harness.verdicts import Verdict, clearly_positive, plus_minus, standard_error
+from add_nbs.experiments.harness.verdicts import (
+    Verdict,
+    by_the_mean,
+    clearly_positive,
+    on_each,
+    plus_minus,
+)
 from ...priors.hyperpriors import HYPERPRIORS
-from ...style import COLOURS, label, panels
+from ...style import COLOURS, label, legend_below, panels
 
-# %% ../../../nbs/results/depth/04_add_fig4.ipynb #a757c048
+# %% ../../../nbs/results/depth/04_add_fig4.ipynb #74971c31
 LEARNED = list(product(["add", "ard-add"], HYPERPRIORS))
 
 
 def fits(profile: Profile) -> list[Fit]:
     """Six learned priors and the fixed variances, at each depth, under two recipes."""
     dataset, found = profile.datasets("fig4.dataset")[0], []
-    for recipe, depth in product(["paper", "tuned"], profile.counts("fig4.depths")):
+    for recipe, depth in product(["as-written", "tuned"], profile.counts("fig4.depths")):
         for prior, hyperprior in LEARNED:
             found += resnet_fits(profile, dataset, prior, recipe, depth, hyperprior, single=True)
         for fixed in profile.numbers("fig4.variances"):
@@ -47,26 +53,24 @@ def log_likelihoods(results: Results, recipe: str, depth: int) -> dict[tuple[str
     }
     return lines | {("fixed", ""): best_fixed(results, recipe, depth)["ll"]}
 
-# %% ../../../nbs/results/depth/04_add_fig4.ipynb #411c7eb3
+# %% ../../../nbs/results/depth/04_add_fig4.ipynb #bd311581
 def _name(prior: str, hyperprior: str) -> str:
     return f"{label(prior)}, {label(hyperprior)}" if hyperprior else "best fixed variance"
 
 
 def draw(results: Results) -> Figure:
-    """Mean test log-likelihood against depth, with one standard error."""
-    depths, (figure, axes) = results.levels("depth"), panels(1, 2, size=(4.8, 3.6), sharey=True)
-    for ax, recipe in zip(axes, results.levels("recipe"), strict=True):
-        scores = [log_likelihoods(results, recipe, depth) for depth in depths]
-        for k, (prior, hyperprior) in enumerate(scores[0]):
-            values = [at_depth[prior, hyperprior] for at_depth in scores]
-            x, error = [d + 0.03 * (k - 3) for d in depths], [*map(standard_error, values)]
-            marker = {"inverse-gamma": "s", "half-cauchy": "^", "log-uniform": "o", "": "D"}[hyperprior]
-            look = dict(color=COLOURS[hyperprior or prior], marker=marker, label=_name(prior, hyperprior))
-            line, face = ("--", "w") if prior == "add" else ("-", None)
-            ax.errorbar(x, [v.mean() for v in values], error, ls=line, mfc=face, **look)
-        ax.set(xlabel="hidden layers", xticks=depths, title=f"{recipe} recipe, one network")
-    axes[0].set(ylabel=f"test log-likelihood on {results.levels('dataset')[0]} (nats per row)")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center")
+    """Mean test log-likelihood against depth, as written, with a panel for each hyper-prior."""
+    depths, (figure, axes) = results.levels("depth"), panels(1, 3, size=(3.3, 3.2), sharey=True)
+    scores = [log_likelihoods(results, "as-written", depth) for depth in depths]
+    for ax, hyperprior in zip(axes, HYPERPRIORS, strict=True):
+        for shift, (prior, look) in enumerate({"fixed": "D:", "add": "s--", "ard-add": "o-"}.items(), -1):
+            values = pd.DataFrame([s[prior, hyperprior * (prior != "fixed")] for s in scores])
+            name = label(prior) + ", the best of six on the test rows" * (prior == "fixed")
+            x, mean = [depth + 0.06 * shift for depth in depths], values.mean(axis=1)
+            ax.errorbar(x, mean, values.sem(axis=1), fmt=look, color=COLOURS[prior], label=name)
+        ax.set(xlabel="hidden layers", xticks=depths, title=f"{label(hyperprior)} hyper-prior")
+    axes[0].set(ylabel=f"test log-likelihood on {results.levels('dataset')[0]}\n(higher is better)")
+    legend_below(figure, axes[0], 3)
     return figure
 
 
@@ -83,24 +87,46 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
         found[f"Test log-likelihood, `{recipe}` recipe"] = pd.DataFrame(columns).reset_index(names="prior")
     return found
 
-# %% ../../../nbs/results/depth/04_add_fig4.ipynb #48b9b8d3
+# %% ../../../nbs/results/depth/04_add_fig4.ipynb #18428d53
+def _claims_under(results: Results, recipe: str) -> list[Verdict]:
+    scores = {depth: log_likelihoods(results, recipe, depth) for depth in results.levels("depth")}
+    first, last, level, verdicts = min(scores), max(scores), {}, []
+    for p, h in LEARNED:
+        alive = results.values("live_rows", method=p, hyperprior=h, recipe=recipe, depth=last).median() > 0
+        level[f"{label(p)} ({label(h)})"] = alive and not clearly_positive(
+            scores[first][p, h] - scores[last][p, h]
+        )
+    rule = "the deepest is not behind the shallowest by 2 standard errors, and its first block is alive"
+    verdicts.append(on_each(f"The score is robust to depth, `{recipe}` recipe", rule, "stated", level))
+    for h in HYPERPRIORS:
+        gains = {
+            f"{label(p)} at {d}": s[p, h] - s["fixed", ""]
+            for d, s in scores.items()
+            for p in ("add", "ard-add")
+        }
+        claim = f"Both priors beat the best fixed variance at each depth: {label(h)}, `{recipe}` recipe"
+        verdicts.append(by_the_mean(claim, "log-likelihood", "stated", gains))
+    gaps = {
+        f"{label(h)} at {d}": s["ard-add", h] - s["add", h] for d, s in scores.items() for h in HYPERPRIORS
+    }
+    return [
+        *verdicts,
+        by_the_mean(f"ARD-ADD is ahead of ADD, `{recipe}` recipe", "log-likelihood", "stated", gaps),
+    ]
+
+
 def claims(results: Results) -> list[Verdict]:
-    """Both claims, under each recipe."""
-    verdicts = []
-    for recipe in results.levels("recipe"):
-        scores = [log_likelihoods(results, recipe, depth) for depth in results.levels("depth")]
-        for hyperprior in HYPERPRIORS:
-            gains = [s[p, hyperprior] - s["fixed", ""] for s in scores for p in ("add", "ard-add")]
-            wins = [*map(clearly_positive, gains)]
-            claim = f"Both priors beat the best fixed variance at each depth: {label(hyperprior)}, `{recipe}` recipe"
-            rule = "paired difference above 2 standard errors"
-            verdicts.append(Verdict(claim, rule, "stated", f"{sum(wins)} of {len(wins)} cases", wins))
-        gaps = [s["ard-add", h] - s["add", h] for s in scores for h in HYPERPRIORS]
-        ahead, clear = [gap.mean() > 0 for gap in gaps], sum(map(clearly_positive, gaps))
-        ours = f"ahead in {sum(ahead)} of {len(ahead)} cases, {clear} of them by 2 standard errors"
-        claim = f"ARD-ADD is ahead of ADD, `{recipe}` recipe"
-        verdicts.append(Verdict(claim, "a higher mean", "within error", ours, ahead))
-    return verdicts
+    """The three claims, under each recipe."""
+    return [verdict for recipe in results.levels("recipe") for verdict in _claims_under(results, recipe)]
+
+
+def _finding(results: Results) -> str:
+    _, *wins, _ = _claims_under(results, "as-written")
+    counts = ", ".join(
+        f"{sum(v.checks)} under the {label(h)}" for h, v in zip(HYPERPRIORS, wins, strict=True)
+    )
+    start = "The hyper-prior decides whether a learned variance beats the best fixed one."
+    return f"{start} Of {len(wins[0].checks)} cases it wins {counts}."
 
 
 ADD_FIG4 = Experiment(
@@ -113,4 +139,5 @@ ADD_FIG4 = Experiment(
     claims,
     tables,
     keep=lambda fit, name: False,
+    finding=_finding,
 )

@@ -16,7 +16,7 @@ from ..harness.verdicts import Verdict
 from ...priors.hyperpriors import HYPERPRIORS
 from ...style import BLUE, COLOURS, RED, label, panels
 
-# %% ../../../nbs/results/depth/01_add_figures_1_2.ipynb #e33acf7f
+# %% ../../../nbs/results/depth/01_add_figures_1_2.ipynb #1eacc58f
 def matrix_shape(job: Job) -> list[Outcome]:
     """A schematic has nothing to compute. Its one row holds the size of the matrix that it shows."""
     return [Outcome({"n_in": 4, "n_out": 5}, {})]
@@ -48,6 +48,7 @@ ADD_FIG1 = Experiment(
     "One weight matrix. ARD ties the variances within each row, ADD ties them all, and ARD-ADD multiplies the two.",
     lambda profile: [Fit(matrix_shape, {"part": "matrix"}, {})],
     draw_groups,
+    finding=lambda results: "ARD can switch off one unit, and ADD a whole layer.",
 )
 
 # %% ../../../nbs/results/depth/01_add_figures_1_2.ipynb #73f7f564
@@ -75,7 +76,7 @@ def sparsity_claim(results: Results) -> list[Verdict]:
     claim = "Only the log-uniform and half-Cauchy updates reach zero at M = 0"
     return [Verdict(claim, "the update at M = 0, over 3 group sizes and 3 scales", "stated", ours, checks)]
 
-# %% ../../../nbs/results/depth/01_add_figures_1_2.ipynb #1844de57
+# %% ../../../nbs/results/depth/01_add_figures_1_2.ipynb #efb9ffbd
 def draw_curves(results: Results) -> Figure:
     """The three densities, and the three updates."""
     figure, (left, right) = panels(1, 2, size=(3.8, 3))
@@ -98,4 +99,5 @@ ADD_FIG2 = Experiment(
     curve_fits,
     draw_curves,
     sparsity_claim,
+    finding=lambda results: "Only the half-Cauchy and log-uniform updates can set a variance to zero.",
 )

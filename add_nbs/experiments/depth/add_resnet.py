@@ -144,7 +144,7 @@ def _fits(profile: Profile) -> list[Fit]:
         for n in range(profile.count("resnet.seeds"))
     ]
 
-# %% ../../../nbs/results/depth/08_add_resnet.ipynb #4fbb25e2
+# %% ../../../nbs/results/depth/08_add_resnet.ipynb #716c49ae
 _TARGETS = [  # a claim, its formula, and the least that will do
     ("The ResNet loses 80% of its weights", "1 - add_weights / plain_weights", 0.8, ".1%"),
     ("It loses 95% of them", "1 - add_weights / plain_weights", 0.95, ".1%"),
@@ -189,6 +189,13 @@ def _draw(results: Results) -> Figure:
     return figure
 
 
+def _finding(results: Results) -> str:
+    row = results.rows.mean(numeric_only=True)
+    lost, points = 1 - row.add_weights / row.plain_weights, 100 * (row.add_accuracy - row.plain_accuracy)
+    start = f"The prior removes {lost:.0%} of a ResNet's weights,"
+    return f"{start} and its accuracy moves by {points:+.1f} points."
+
+
 ADD_RESNET = Experiment(
     "add-resnet",
     "Ours: shrinking an ordinary ResNet",
@@ -198,4 +205,5 @@ ADD_RESNET = Experiment(
     _draw,
     _claims,
     _tables,
+    finding=_finding,
 )

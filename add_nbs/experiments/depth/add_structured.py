@@ -166,7 +166,7 @@ def claims(results: Results) -> list[Verdict]:
         better("The correlations raise the test log-likelihood", "ll", rival="uncorrelated"),
     ]
 
-# %% ../../../nbs/results/depth/07_add_structured.ipynb #c3998e4d
+# %% ../../../nbs/results/depth/07_add_structured.ipynb #71dbaadd
 _PAIRED = {
     "elbo": "ELBO minus factorised (nats)\nright is better",
     "rmse": "test RMSE, % above factorised\nleft is better",
@@ -237,6 +237,12 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
     }
 
 
+def _finding(results: Results) -> str:
+    gains = [_gain(case, "elbo").mean() for case in _cases(results).values()]
+    start = "Correlated weights (the matrix normal) raise ADD's ELBO"
+    return f"{start} in {sum(g > 0 for g in gains)} of {len(gains)} cases."
+
+
 ADD_STRUCTURED = Experiment(
     "add-structured",
     "Ours: ADD under a structured posterior",
@@ -250,4 +256,5 @@ ADD_STRUCTURED = Experiment(
     draw,
     claims,
     tables,
+    finding=_finding,
 )

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['PRIORS', 'BASELINES', 'PRINTED', 'RETUNED_DROPOUT', 'ADD_TABLE1', 'fits', 'tables', 'draw', 'claims']
 
-# %% ../../../nbs/results/depth/02_add_table1.ipynb #a89166d0
+# %% ../../../nbs/results/depth/02_add_table1.ipynb #f7c60b78
+from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -15,7 +17,13 @@ from matplotlib.figure import Figure
 from .fits import baseline_fits, resnet_fits
 from ..harness.experiment import Experiment, Fit, Results
 from ..harness.settings import Profile
-from ..harness.verdicts import Verdict, clearly_positive, plus_minus, standard_error
+from add_nbs.experiments.harness.verdicts import (
+    Verdict,
+    by_the_mean,
+    on_each,
+    plus_minus,
+    standard_error,
+)
 from ...style import BLACK, BLUE, GREEN, ORANGE, PURPLE, SKY, label, legend_below, panels
 from ...training.recipes import RECIPES
 
@@ -69,72 +77,72 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
     names |= {"ll": "Test log-likelihood per row, of the mixture over draws"}
     return {heading: _table(results, score) for score, heading in names.items()}
 
-# %% ../../../nbs/results/depth/02_add_table1.ipynb #5ae9496d
+# %% ../../../nbs/results/depth/02_add_table1.ipynb #9682b4a9
+_LOOKS = {  # a recipe's words, colour, marker and place
+    "as-written": ("ours, trained as written", ORANGE, "s", -0.1),
+    "authors": ("ours, with the authors' later settings", GREEN, "^", 0.1),
+    "tuned": ("ours, a tuned ensemble", BLUE, "o", 0.3),
+    "baseline": ("the rival, rerun at the paper's depth", PURPLE, "v", 0.0),
+    "gal": ("dropout, rerun with its author's settings", SKY, "P", 0.3),
+}
+
+
 def draw(results: Results) -> Figure:
     """Our means with one standard error, beside the printed values with their ±."""
-    datasets = results.levels("dataset")
-    methods = [m for m in BASELINES + PRIORS if m in results.levels("method")]
-    figure, axes = panels(1, len(datasets), size=(3.5 if len(datasets) > 1 else 6.5, 3.2), squeeze=False)
-    looks = {"paper": (ORANGE, "s", -0.1), "authors": (GREEN, "^", 0.1), "tuned": (BLUE, "o", 0.3)}
-    looks |= {"baseline": (PURPLE, "v", 0.0), "gal": (SKY, "P", 0.3)}
+    datasets, methods = results.levels("dataset"), BASELINES + PRIORS
+    figure, axes = panels(1, len(datasets), size=(3.6 if len(datasets) > 1 else 9, 3.4), squeeze=False)
     for ax, dataset in zip(axes[0], datasets, strict=True):
         if dataset in PRINTED:
             mean, error = np.array([PRINTED[dataset][m] for m in methods]).T
-            x = np.arange(len(methods)) - 0.3
-            ax.errorbar(x, mean, error, fmt="D", c=BLACK, mfc="w", label="printed")
+            ax.errorbar(
+                np.arange(5) - 0.3, mean, error, fmt="D", c=BLACK, mfc="w", label="printed in the paper"
+            )
         for recipe in results.levels("recipe"):
-            colour, marker, shift = looks[recipe]
+            words, colour, marker, shift = _LOOKS[recipe]
             found = results.where(dataset=dataset, recipe=recipe).groupby("method")["rmse"]
             places = [methods.index(m) + shift for m in found.groups]
-            ax.errorbar(places, found.mean(), found.sem(), fmt=marker, c=colour, label=f"ours: {recipe}")
-        ax.set_xticks(range(len(methods)), map(label, methods))
-        ax.set(title=dataset, ylim=(0, None), ylabel="test RMSE (target's units)" if ax is axes[0, 0] else "")
-    ncols = 6 if len(datasets) > 1 else 3
-    legend_below(figure, axes[0, 0], ncols)
+            ax.errorbar(places, found.mean(), found.sem(), fmt=marker, c=colour, label=words)
+        ax.axvspan(-0.5, 1.5, color="0.95", zorder=0)
+        ax.set_xticks(range(5), map(label, methods))
+        ax.set(title=dataset, xlim=(-0.5, 4.5), ylim=0, xlabel="two rivals (shaded), and the three priors")
+    axes[0, 0].set(ylabel="test RMSE (lower is better)")
+    legend_below(figure, axes[0, 0], 3)
     return figure
 
-# %% ../../../nbs/results/depth/02_add_table1.ipynb #7c2d5fb2
-def _gap(results: Results, dataset: str, recipe: str, ours: str, printed: str, score: str = "rmse") -> float:
-    """Our mean minus a printed value, in units of their combined error."""
-    values = results.values(score, dataset=dataset, recipe=recipe, method=ours)
+# %% ../../../nbs/results/depth/02_add_table1.ipynb #edeb78b0
+def _gap(results: Results, dataset: str, recipe: str, ours: str, printed: str) -> float:
+    """Our mean RMSE minus a printed value, in units of their combined error."""
+    values = results.values("rmse", dataset=dataset, recipe=recipe, method=ours)
     mean, error = PRINTED[dataset][printed]
-    return (values.mean() - mean) / np.hypot(standard_error(values), error)
+    return (values.mean() - mean) / np.hypot(np.nan_to_num(standard_error(values)), error)
 
 
 def _value_claims(results: Results, datasets: list[str]) -> list[Verdict]:
     verdicts = []
-    for dataset, prior in product(datasets if "paper" in _recipes(results) else [], PRIORS):
-        ours = plus_minus(results.values("rmse", dataset=dataset, recipe="paper", method=prior), 3)
-        close = abs(_gap(results, dataset, "paper", prior, prior)) <= 2
-        claim = f"RMSE of {label(prior)} on {dataset}, `paper` recipe"
+    for dataset, prior in product(datasets if "as-written" in _recipes(results) else [], PRIORS):
+        ours = plus_minus(results.values("rmse", dataset=dataset, recipe="as-written", method=prior), 3)
+        close = abs(_gap(results, dataset, "as-written", prior, prior)) <= 2
+        claim = f"RMSE of {label(prior)} on {dataset}, `as-written` recipe"
         verdicts.append(Verdict(claim, "within 2 combined errors", _printed(dataset, prior), ours, [close]))
     return verdicts
 
-# %% ../../../nbs/results/depth/02_add_table1.ipynb #4379bfca
+# %% ../../../nbs/results/depth/02_add_table1.ipynb #4abe7eb3
 def _ranking_claims(results: Results, datasets: list[str], recipe: str) -> list[Verdict]:
-    def rmse(dataset: str, method: str) -> pd.Series:
-        return results.values("rmse", dataset=dataset, recipe=recipe, method=method)
+    def beats(claim: str, rival: str, where: list[str]) -> Verdict:
+        gaps = {f"{d} ({label(p)})": _gap(results, d, recipe, p, rival) for d in where for p in PRIORS[1:]}
+        ahead = {case: gap < 0 for case, gap in gaps.items()}
+        found = on_each(f"{claim}, `{recipe}` recipe", "a mean below the quoted value", "stated", ahead)
+        return replace(found, clear=[gap < -2 for gap in gaps.values()])
 
-    def verdict(claim: str, rule: str, cases: dict[str, bool]) -> Verdict:
-        ours = "true for " + ("; ".join(name for name, true in cases.items() if true) or "none")
-        return Verdict(
-            f"{claim}, `{recipe}` recipe", rule, "stated", ours if cases else "", [*cases.values()]
-        )
-
-    def beats(rival: str, where: list[str]) -> dict[str, bool]:
-        return {
-            f"{label(p)} on {d}": _gap(results, d, recipe, p, rival) < -2 for d in where for p in PRIORS[1:]
-        }
-
-    joint = {d: clearly_positive(rmse(d, "add") - rmse(d, "ard-add")) for d in datasets}
-    rule, boston = "below the quoted value by 2 combined errors", [d for d in datasets if d == "boston"]
+    rmse = partial(results.values, "rmse", recipe=recipe)
+    gains = {d: rmse(dataset=d, method="add") - rmse(dataset=d, method="ard-add") for d in datasets}
     return [
-        verdict("ADD and ARD-ADD beat PBP everywhere", rule, beats("pbp", datasets)),
-        verdict("ADD and ARD-ADD beat dropout on boston", rule, beats("dropout", boston)),
-        verdict("ARD-ADD beats ADD everywhere", "paired difference above 2 standard errors", joint),
+        beats("ADD and ARD-ADD beat PBP everywhere", "pbp", datasets),
+        beats("ADD and ARD-ADD beat dropout on boston", "dropout", [d for d in datasets if d == "boston"]),
+        by_the_mean(f"ARD-ADD beats ADD everywhere, `{recipe}` recipe", "RMSE", "stated", gains),
     ]
 
-# %% ../../../nbs/results/depth/02_add_table1.ipynb #fc9ec705
+# %% ../../../nbs/results/depth/02_add_table1.ipynb #1ea97ada
 def _baseline_claim(results: Results, method: str, recipe: str, dataset: str) -> Verdict:
     published = RETUNED_DROPOUT[dataset] if method == "dropout" else PRINTED[dataset][method][0]
     ours = results.values("rmse", dataset=dataset, method=method, recipe=recipe)
@@ -154,11 +162,23 @@ def claims(results: Results) -> list[Verdict]:
     return _value_claims(results, datasets) + rankings + baselines
 
 
+def _finding(results: Results) -> str:
+    met = {
+        d: [v.checks[0] for v in _value_claims(results, [d])]
+        for d in results.levels("dataset")
+        if d in PRINTED
+    }
+    good, bad = (
+        " and ".join(d for d in met if met[d] and all(met[d]) == ok) or "no table" for ok in (True, False)
+    )
+    return f"Trained as written, the priors match the printed errors on {good}, and miss them on {bad}."
+
+
 ADD_TABLE1 = Experiment(
     "add-table1",
     "ADD, Table 1: test error on three data sets",
     "Networks with one residual block and the log-uniform hyper-prior, on the standard 90/10 splits. "
-    "`paper` is the method as written, `authors` borrows two settings from the authors' later code, and "
+    "`as-written` is the method as written, `authors` borrows two settings from the authors' later code, and "
     "`tuned` is our tempered ensemble, chosen on the first six splits of these sets and of concrete. "
     "`baseline` is our rerun of dropout and PBP at the same depth, and `gal` is dropout with its author's settings. "
     "Our ± is the standard error over splits.",
@@ -167,4 +187,5 @@ ADD_TABLE1 = Experiment(
     claims,
     tables,
     keep=lambda fit, name: False,
+    finding=_finding,
 )

@@ -29,7 +29,7 @@ from ...training.recipes import RECIPES, live_rows
 from ...training.schedules import TrainingSet, steps_per_epoch
 from ...training.train import train
 
-# %% ../../../nbs/results/depth/06_fits.ipynb #a0751bba
+# %% ../../../nbs/results/depth/06_fits.ipynb #05d92fee
 def _outcome(scores: dict[str, float], net: BayesResNet) -> Outcome:
     block = net.layers()[1]
     moments = block.second_moments().numpy(force=True)
@@ -46,7 +46,7 @@ def _carry_in_tau(net: BayesResNet, variance: float) -> None:
 def train_resnets(job: Job) -> list[Outcome]:
     """Train and score one residual network, or one ensemble of them, for each fit."""
     fit, splits = job.fits[0], job.splits()
-    recipe, members, (n_rows, n_in) = RECIPES[fit["recipe"]], fit["members"], splits[0].x_train.shape
+    recipe, members, (n_rows, n_in) = RECIPES[fit["training"]], fit["members"], splits[0].x_train.shape
     model = {name: fit[name] for name in ("width", "depth", "hyperprior", "base_variance")}
     seeds = [each.seed("member", m) for each in job.fits for m in range(members)]
     nets = [recipe.network(n_in, seed, prior=fit["method"], **model) for seed in seeds]
@@ -63,7 +63,7 @@ def train_resnets(job: Job) -> list[Outcome]:
         for each, ensemble, split in zip(job.fits, ensembles, splits, strict=True)
     ]
 
-# %% ../../../nbs/results/depth/06_fits.ipynb #d4f8e72c
+# %% ../../../nbs/results/depth/06_fits.ipynb #2931a5bc
 def resnet_fits(
     profile: Profile,
     dataset: str,
@@ -75,18 +75,29 @@ def resnet_fits(
     single: bool = False,
 ) -> list[Fit]:
     """One fit for each split. `method` is the prior, and `single` asks for no ensemble."""
-    settings = profile.sizes("add", "width", "batch_size", "draws") | {"members": 1}
+    settings = profile.sizes("add", "width", "batch_size", "draws") | {"members": 1, "training": recipe}
     if recipe == "tuned":
         settings["steps"] = profile.count("add.tuned_steps")
         settings["members"] = 1 if single else profile.count("add.members")
     else:
         settings |= {"epochs": profile.count("add.epochs")}
-    labels: dict[str, Any] = dict(dataset=dataset, method=method, recipe=recipe, depth=depth)
+    stream = (
+        "paper" if recipe == "as-written" else recipe
+    )  # labels make seeds, and the stored runs have this one
+    labels: dict[str, Any] = dict(dataset=dataset, method=method, recipe=stream, depth=depth)
     labels |= dict(hyperprior=hyperprior, base_variance=base_variance)
     stacks_over = ("split", "base_variance") if method == "fixed" else ("split",)
     splits = range(profile.count("add.splits"))
     return [
-        Fit(train_resnets, labels | {"split": split}, settings, stacks_over, kernel=True) for split in splits
+        Fit(
+            train_resnets,
+            labels | {"split": split},
+            settings,
+            stacks_over,
+            notes={"recipe": recipe},
+            kernel=True,
+        )
+        for split in splits
     ]
 
 # %% ../../../nbs/results/depth/06_fits.ipynb #97aa7c8f

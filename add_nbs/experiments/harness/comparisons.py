@@ -26,7 +26,7 @@ def with_error(values: pd.Series) -> str:
     """Like `plus_minus`, with more decimals for a small mean."""
     return plus_minus(values, 2 if abs(values.mean()) >= 0.3 else 3 if abs(values.mean()) >= 0.01 else 5)
 
-# %% ../../../nbs/experiments/harness/08_comparisons.ipynb #0bd66418
+# %% ../../../nbs/experiments/harness/08_comparisons.ipynb #12708790
 @dataclass
 class Comparison:
     """Two methods, each given by its name and the labels of its rows."""
@@ -39,7 +39,7 @@ class Comparison:
         found = {}
         for dataset in self.results.levels("dataset"):
             x, y = (self.results.values(score, dataset=dataset, **labels) for labels in self.methods.values())
-            gain = y - x if score == "rmse" else x - y
+            gain = x - y if score == "ll" else y - x
             found[dataset] = gain / np.maximum(x.abs(), y.abs()) if relative else gain
         return found
 
@@ -56,6 +56,11 @@ class Comparison:
         sides = self.better(score), self.worse(score)
         better, worse = (", ".join(d for d, true in side.items() if true) or "none" for side in sides)
         return f"clearly better on {better}; clearly worse on {worse}"
+
+    def wins(self, score: str) -> str:
+        """On how many data sets the first method has the better mean."""
+        gains = self.gains(score).values()
+        return f"{sum(gain.mean() > 0 for gain in gains)} of {len(gains)} tables"
 
     def table(self) -> pd.DataFrame:
         """Both scores of both methods, on each data set."""
@@ -78,7 +83,7 @@ class Comparison:
         ax.axvline(0, color=BLACK, lw=0.8)
         ax.locator_params("x", nbins=5)
         ax.set_ylim(len(gains) - 0.5, -0.5)
-        ax.set(xlabel=f"relative improvement of {first} over {second}", ylabel="")
+        ax.set(xlabel=f"← {second} is better | {first} is better →\n(relative improvement)", ylabel="")
         ax.set_title(f"test {SCORES[score]}")
 
     def figure(self, height: float) -> Figure:

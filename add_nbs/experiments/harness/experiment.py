@@ -91,7 +91,7 @@ class Results:
         """The distinct values of a label, in the order of the fits."""
         return self.where(**labels)[label].dropna().unique().tolist()
 
-# %% ../../../nbs/experiments/harness/02_experiment.ipynb #7a843a20
+# %% ../../../nbs/experiments/harness/02_experiment.ipynb #389fc8e4
 @dataclass(frozen=True)
 class Experiment:
     """Everything that makes one table or figure."""
@@ -104,3 +104,8 @@ class Experiment:
     claims: Callable[[Results], list[Verdict]] = lambda results: []
     tables: Callable[[Results], dict[str, pd.DataFrame]] = lambda results: {}  # by heading
     keep: Callable[[Fit, str], bool] = lambda fit, name: True  # which arrays to store
+    finding: Callable[[Results], str] | None = None  # in one sentence, above the picture
+
+    def headline(self, results: Results) -> str:
+        """The finding, or else the title."""
+        return self.finding(results) if self.finding else self.title

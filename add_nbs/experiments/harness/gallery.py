@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GALLERY_TITLE', 'markdown', 'verdict_table', 'origin', 'findings', 'picture', 'page', 'publish', 'tally', 'gallery']
 
-# %% ../../../nbs/experiments/harness/05_gallery.ipynb #642df781
+# %% ../../../nbs/experiments/harness/05_gallery.ipynb #69887d94
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,9 +16,9 @@ from matplotlib.figure import Figure
 from .experiment import Experiment, Results
 from .verdicts import Verdict
 from ...files import write_atomically
-from ...style import render, style
+from ...style import headline, render, style
 
-# %% ../../../nbs/experiments/harness/05_gallery.ipynb #e31a0044
+# %% ../../../nbs/experiments/harness/05_gallery.ipynb #fd0746f5
 def markdown(table: pd.DataFrame) -> str:
     """A frame as a Markdown table, without its index."""
     cells = [list(table.columns), ["---"] * table.shape[1], *table.to_numpy(object, na_value="").tolist()]
@@ -27,11 +27,15 @@ def markdown(table: pd.DataFrame) -> str:
 
 def verdict_table(verdicts: Sequence[Verdict]) -> pd.DataFrame:
     """One row for each claim."""
-    rows = [[v.claim, v.source, v.ours, f"**{v.outcome}**", v.rule] for v in verdicts]
-    table = pd.DataFrame(rows, columns=["claim", "source", "ours", "verdict", "rule"])
+    clear = [f"{sum(v.clear)} of {len(v.clear)}" if len(v.clear) else None for v in verdicts]
+    rows = [
+        [v.claim, v.source, v.ours, f"**{v.outcome}**", v.rule, c]
+        for v, c in zip(verdicts, clear, strict=True)
+    ]
+    table = pd.DataFrame(rows, columns=["claim", "source", "ours", "verdict", "rule", "by 2 standard errors"])
     return table.dropna(axis=1, how="all")
 
-# %% ../../../nbs/experiments/harness/05_gallery.ipynb #7eb36878
+# %% ../../../nbs/experiments/harness/05_gallery.ipynb #7c9b0a6f
 def origin(results: Results) -> str:
     """One line on the run behind some results."""
     record, minutes = results.provenance, results.rows["seconds"].sum() / 60
@@ -55,17 +59,15 @@ def findings(experiment: Experiment, results: Results, heading: str = "##") -> s
 def picture(experiment: Experiment, results: Results) -> Figure:
     """An experiment's figure, in the shared style. Any profile but `paper` is named on it."""
     with style():
-        figure = experiment.draw(results)
-        if (name := results.provenance["profile"]) != "paper":
-            figure.supxlabel(
-                f"{name} profile: not the full protocol", x=0.99, ha="right", size=8, color="0.4"
-            )
+        figure, name = experiment.draw(results), results.provenance["profile"]
+        warning = f" (The {name} profile: not the full protocol.)" * (name != "paper")
+        headline(figure, experiment.headline(results) + warning)
     return figure
 
 
 def page(experiment: Experiment, results: Results) -> str:
     """The text of `<id>.md`."""
-    top = f"# {experiment.title}\n\n{experiment.caption}\n\n![{experiment.title}]({experiment.id}.png)"
+    top = f"# {experiment.title}\n\n{experiment.caption}\n\n![{experiment.headline(results)}]({experiment.id}.png)"
     return f"{top}\n\n{findings(experiment, results)}\n"
 
 
@@ -75,7 +77,7 @@ def publish(experiment: Experiment, results: Results, out: Path, pdf: bool = Fal
     pictures = [write_atomically(out / f"{experiment.id}.{kind}", render(figure, kind)) for kind in kinds]
     return [*pictures, write_atomically(out / f"{experiment.id}.md", page(experiment, results))]
 
-# %% ../../../nbs/experiments/harness/05_gallery.ipynb #ef8e6000
+# %% ../../../nbs/experiments/harness/05_gallery.ipynb #4536b18b
 GALLERY_TITLE = "# Gallery\n\nMade by `add-nbs reproduce` from the numbers in [results/](results)."
 
 
@@ -86,18 +88,8 @@ def tally(verdicts: Sequence[Verdict]) -> str:
 
 def gallery(entries: Sequence[tuple[Experiment, Results]]) -> str:
     """The text of the gallery, for these experiments."""
-    index, sections = [], []
+    parts = [GALLERY_TITLE, "The [reproduction report](report.md) has the main findings, and the verdicts."]
     for experiment, results in entries:
-        id, minutes = experiment.id, results.rows["seconds"].sum() / 60
-        index.append(
-            [f"[{id}]({id}.md)", experiment.title, tally(experiment.claims(results)), f"{minutes:.1f}"]
-        )
-        link = f"{origin(results)} [Tables and verdicts]({id}.md)."
-        sections.append(
-            f"## {experiment.title}\n\n{experiment.caption}\n\n![{experiment.title}]({id}.png)\n\n{link}"
-        )
-    note = "Minutes are the sum over an experiment's fits, each on one core. Some experiments share fits. "
-    note += "They are processor time, or on a GPU the time on the wall."
-    table = markdown(pd.DataFrame(index, columns=["experiment", "what it shows", "claims", "minutes"]))
-    pointer = "The [reproduction report](report.md) has every verdict and every departure from the sources."
-    return "\n\n".join([GALLERY_TITLE, pointer, table, note, *sections]) + "\n"
+        parts += [f"## {experiment.title}", f"![{experiment.headline(results)}]({experiment.id}.png)"]
+        parts += [f"{origin(results)} [Tables and verdicts]({experiment.id}.md)."]
+    return "\n\n".join(parts) + "\n"

@@ -44,7 +44,7 @@ def beyond(size: float, cap: float = np.inf) -> float:
     """The prior probability that |w| is above `size`."""
     return float(2 * stats.norm.sf(size, scale=capped(LOG_TAU, cap)) @ MASS)
 
-# %% ../../../nbs/results/horseshoe/01_hs_prior.ipynb #de036558
+# %% ../../../nbs/results/horseshoe/01_hs_prior.ipynb #45fa5ef7
 NEAR, FAR = 0.05, 5.0
 CAPS = {"horseshoe": np.inf, "c = 2": 2.0, "c = 1": 1.0}
 RIVALS = {"Laplace": stats.laplace, "Gaussian": stats.norm}
@@ -82,11 +82,11 @@ def density_claims(results: Results) -> list[Verdict]:
     cap = "The cap leaves small scales alone, and levels large ones off at c"
     limits = "s within 1% of τυ below c/10, and of c above 10c"
     return [
-        Verdict(shape, ends, "inferred", masses, more),
+        Verdict(shape, ends, "stated", masses, more),
         Verdict(cap, limits, "formula stated", f"within {low:.2%} and {high:.2%}", [low < 0.01, high < 0.01]),
     ]
 
-# %% ../../../nbs/results/horseshoe/01_hs_prior.ipynb #c82e35b2
+# %% ../../../nbs/results/horseshoe/01_hs_prior.ipynb #1bf67840
 LOOKS = {
     "horseshoe": (BLUE, "-"),
     "c = 2": (GREEN, "--"),
@@ -127,6 +127,9 @@ HS_DENSITY = Experiment(
     density_fits,
     draw_density,
     density_claims,
+    finding=lambda results: (
+        "The horseshoe has more mass both near zero and far out. The cap c trims only its tail."
+    ),
 )
 
 # %% ../../../nbs/results/horseshoe/01_hs_prior.ipynb #2450c637
@@ -176,7 +179,7 @@ def function_claims(results: Results) -> list[Verdict]:
     claim, rule = "The cap gives smoother functions", "paired log ratio of roughness above 2 standard errors"
     return [Verdict(claim, rule, "inferred", "; ".join(ours), checks)]
 
-# %% ../../../nbs/results/horseshoe/01_hs_prior.ipynb #aa30ac27
+# %% ../../../nbs/results/horseshoe/01_hs_prior.ipynb #46466f99
 def draw_prior_functions(results: Results) -> Figure:
     """A row for each prior, and a column for each width."""
     widths = results.levels("width")
@@ -195,4 +198,7 @@ HS_PRIOR_DRAWS = Experiment(
     function_fits,
     draw_prior_functions,
     function_claims,
+    finding=lambda results: (
+        "Capping the scales (below) takes the sharp steps out of functions drawn from the prior."
+    ),
 )

@@ -19,9 +19,9 @@ from ..harness.verdicts import Verdict
 from .fits import horseshoe_fits, search_fits
 from ...style import BLACK, BLUE, ORANGE, panels
 
-# %% ../../../nbs/results/horseshoe/10_hs_pruning.ipynb #323b6443
+# %% ../../../nbs/results/horseshoe/10_hs_pruning.ipynb #cc43a90a
 METHODS: dict[str, dict[str, Any]] = {
-    "reg-HS": {"method": "regularized-horseshoe"},
+    "horseshoe": {"method": "regularized-horseshoe"},
     "ARD-ADD": {"method": "ard-add"},
 }
 
@@ -34,7 +34,7 @@ def fits(profile: Profile) -> list[Fit]:
 
 def horseshoes(results: Results) -> pd.DataFrame:
     """The horseshoe's rows, with the share of units kept and the change in RMSE, both in percent."""
-    rows = results.where(**METHODS["reg-HS"])
+    rows = results.where(**METHODS["horseshoe"])
     change = 100 * (rows["rmse_pruned"] / rows["rmse"] - 1)
     return rows.assign(kept=100 * rows["units"] / rows["width"], change=change)
 
@@ -45,16 +45,16 @@ def after_pruning(results: Results) -> Results:
     scores = {score: rows[f"{score}_pruned"].fillna(rows[score]) for score in ("rmse", "ll")}
     return Results(rows.assign(**scores))
 
-# %% ../../../nbs/results/horseshoe/10_hs_pruning.ipynb #94d4cab9
+# %% ../../../nbs/results/horseshoe/10_hs_pruning.ipynb #acffef46
 def draw(results: Results) -> Figure:
     """Above: what the rule removes, and what that costs. Below: the two approaches."""
     figure, axes = panels(2, 2, size=(4.4, 3.3), sharey=True)
     dots: dict[str, Any] = dict(y="dataset", size=4, alpha=0.7, jitter=False)
     sns.stripplot(horseshoes(results), x="kept", color=BLUE, ax=axes[0, 0], **dots)
-    axes[0, 0].set(xlabel="units kept (%), one dot per split", xlim=(0, None), title="reg-HS: size")
+    axes[0, 0].set(xlabel="units kept (%), one dot per split", xlim=(0, None), title="horseshoe: size")
     sns.stripplot(horseshoes(results), x="change", color=BLUE, ax=axes[0, 1], **dots)
     axes[0, 1].axvline(0, color=BLACK, lw=0.8)
-    axes[0, 1].set(xlabel="change in test RMSE on pruning (%)", title="reg-HS: error")
+    axes[0, 1].set(xlabel="change in test RMSE on pruning (%)", title="horseshoe: error")
     named = results.rows.replace({"method": {labels["method"]: name for name, labels in METHODS.items()}})
     sns.stripplot(
         named, x="n_parameters", hue="method", palette=[BLUE, ORANGE], dodge=True, ax=axes[1, 0], **dots
@@ -63,7 +63,7 @@ def draw(results: Results) -> Figure:
     Comparison(after_pruning(results), METHODS).draw(axes[1, 1], "rmse")
     axes[1, 1].set(title="both: test RMSE after pruning")
     for ax in axes[1]:
-        ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=2)
+        ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.32), ncols=2)
     for ax in axes[:, 0]:
         ax.set(ylabel="")
     return figure
@@ -85,7 +85,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
         "The two approaches: median size kept, and median time to train, prune and score": cost,
     }
 
-# %% ../../../nbs/results/horseshoe/10_hs_pruning.ipynb #e2bd1183
+# %% ../../../nbs/results/horseshoe/10_hs_pruning.ipynb #03ea90c4
 def claims(results: Results) -> list[Verdict]:
     """One check for each table."""
     means = horseshoes(results).groupby("dataset", sort=False)[["kept", "change"]].mean()
@@ -104,6 +104,13 @@ def claims(results: Results) -> list[Verdict]:
     ]
 
 
+def _finding(results: Results) -> str:
+    means = horseshoes(results).groupby("dataset")[["units", "change", "width"]].mean()
+    (fewest, _, width), (most, rise, _) = means.min(), means.max()
+    start = f"Of {width:.0f} units the horseshoe keeps {fewest:.0f} to {most:.0f}, by the table."
+    return f"{start} Pruning the rest raises no table's mean RMSE by more than {rise:.1f}%."
+
+
 HS_PRUNING = Experiment(
     "hs-pruning",
     "Horseshoe: pruning, and a comparison with ADD",
@@ -114,4 +121,5 @@ HS_PRUNING = Experiment(
     claims,
     tables,
     keep=lambda fit, name: False,
+    finding=_finding,
 )

@@ -50,7 +50,7 @@ def claims(results: Results) -> list[Verdict]:
     ours = "; ".join(f"{width} units {plus_minus(size)}" for width, size in sizes.items())
     return [Verdict(claim, rule, "stated", ours, [size.mean() > 0.1 for size in sizes.values()])]
 
-# %% ../../../nbs/results/horseshoe/05_hs_schematics.ipynb #184b8881
+# %% ../../../nbs/results/horseshoe/05_hs_schematics.ipynb #c0a75105
 def _groups(ax: Axes) -> None:
     inputs, node = [0.6, 1.5, 2.4], dict(s=420, ec="k", zorder=3)
     for k, (colour, width) in enumerate([(BLUE, 3.2), (ORANGE, 1.6), (GREY, 0.7), (GREEN, 2.4)]):
@@ -98,6 +98,12 @@ def draw(results: Results) -> Figure:
     return figure
 
 
+def _finding(results: Results) -> str:
+    most = results.rows.groupby("width")["correlation"].mean().max()
+    start = "The structured posterior can tie a unit's weights to its scale."
+    return f"{start} The mean correlation that it learns is at most {most:.2f}."
+
+
 HS_SCHEMATICS = Experiment(
     "hs-schematics",
     "Horseshoe: the groups, and the structured posterior",
@@ -106,4 +112,5 @@ HS_SCHEMATICS = Experiment(
     fits,
     draw,
     claims,
+    finding=_finding,
 )

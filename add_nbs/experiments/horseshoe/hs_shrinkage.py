@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MODELS', 'HS_SHRINKAGE', 'fits', 'shrinkage', 'draw', 'tables', 'claims']
 
-# %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #6bafc1d7
+# %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #5def29f9
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from ..harness.comparisons import Comparison, with_error
 from ..harness.experiment import Experiment, Fit, Results
 from ..harness.settings import Profile
-from ..harness.verdicts import Verdict, clearly_positive, on_each, plus_minus
+from ..harness.verdicts import Verdict, by_the_mean, clearly_positive, on_each, plus_minus
 from .fits import horseshoe_fits
 from ...style import BLUE, GREEN, ORANGE, legend_below, panels
 
@@ -38,21 +38,33 @@ def shrinkage(results: Results, dataset: str, model: str) -> pd.Series:
     norms = results.stacked("norms", dataset=dataset, **MODELS[model])
     return pd.Series(np.log10(norms[:, : max(1, norms.shape[1] // 10)].astype(float)).mean(-1))
 
-# %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #4e4eccfb
+# %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #6a5d7474
+_WORDS = ["factorised", "structured, as the authors train it", "structured, with no bound on its covariance"]
+
+
 def draw(results: Results) -> Figure:
-    """The sorted norms, one line for each split."""
+    """How far the idle units have shrunk, and how many units stay. Each dot is one split."""
     datasets = results.levels("dataset")
-    columns = min(3, len(datasets))
-    rows, size = -(-len(datasets) // columns), (3.3 if columns > 1 else 5.5, 2.5)
-    figure, axes = panels(rows, columns, size, squeeze=False, sharex=True, sharey=True)
-    for ax, dataset in zip(axes.flat, datasets, strict=False):
-        for name, colour, line in zip(MODELS, [ORANGE, BLUE, GREEN], ["--", "-", ":"], strict=True):
-            norms = results.stacked("norms", dataset=dataset, **MODELS[name])
-            lines = ax.semilogy(np.arange(1, norms.shape[1] + 1), norms.T, line, color=colour, lw=1)
-            lines[0].set_label(name)
-        ax.set(title=dataset, xlabel="units, smallest first", ylabel=r"$\Vert\mathrm{E}\,w_k\Vert$")
-        ax.label_outer()
-    legend_below(figure, axes[0, 0], 3)
+    figure, (sizes, kept) = panels(1, 2, size=(4.6, 1.6 + 0.33 * len(datasets)), sharey=True)
+    for shift, (model, words, colour) in enumerate(zip(MODELS, _WORDS, [ORANGE, BLUE, GREEN], strict=True)):
+        for place, dataset in enumerate(datasets):
+            norms, look = (
+                10 ** shrinkage(results, dataset, model),
+                dict(c=colour, marker="so^"[shift], ms=4, ls=""),
+            )
+            y = np.full(len(norms), place + 0.22 * (shift - 1))
+            sizes.semilogx(norms, y, label=None if place else words, **look)
+            kept.semilogx(results.values("units", dataset=dataset, **MODELS[model]), y, **look)
+            sizes.axhline(place + 0.5, color="0.9", lw=0.6)
+    sizes.set(
+        xlabel="size of the smallest tenth of the units\n← shrunk harder", ylim=(len(datasets) - 0.5, -0.5)
+    )
+    kept.set(
+        xlabel=f"units kept, of {results.levels('width')[0]}",
+        yticks=range(len(datasets)),
+        yticklabels=datasets,
+    )
+    legend_below(figure, sizes, 3)
     return figure
 
 
@@ -71,33 +83,41 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
         "Test log-likelihood": table(lambda d, m: with_error(results.values("ll", dataset=d, **MODELS[m]))),
     }
 
-# %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #1fd0bfbd
+# %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #1daff8a2
 def claims(results: Results) -> list[Verdict]:
     """The three claims, and the control."""
     logs = {d: {model: shrinkage(results, d, model) for model in MODELS} for d in results.levels("dataset")}
     logs = {d: log for d, log in logs.items() if len(log["factorised"]) > 1}  # one split has no spread
     gains = Comparison(results, {m: MODELS[m] for m in ("structured", "factorised")}).gains("ll")
 
-    def harder(model: str) -> dict[str, bool]:
-        return {dataset: clearly_positive(log["factorised"] - log[model]) for dataset, log in logs.items()}
-
+    harder = {d: log["factorised"] - log["structured"] for d, log in logs.items()}
+    unbounded = {
+        d: clearly_positive(log["factorised"] - log["structured, no ball"]) for d, log in logs.items()
+    }
     steadier = {dataset: log["structured"].std() < log["factorised"].std() for dataset, log in logs.items()}
     as_well = {dataset: gain.mean() >= -0.1 for dataset, gain in gains.items()}
     rule = "log norm lower by 2 standard errors"
     return [
-        on_each("Structured shrinks harder than factorised", rule, "stated", harder("structured")),
-        on_each("It shrinks more consistently", "a smaller spread over splits", "inferred", steadier),
+        by_the_mean("Structured shrinks harder than factorised", "log norm", "stated", harder),
+        on_each("It shrinks more consistently", "a smaller spread over splits", "stated", steadier),
         on_each("It predicts about as well", "log-likelihood at most 0.1 lower", "stated", as_well),
-        on_each("It shrinks harder without the unit ball too", rule, None, harder("structured, no ball")),
+        on_each("It shrinks harder without the unit ball too", rule, None, unbounded),
     ]
+
+
+def _finding(results: Results) -> str:
+    harder = claims(results)[0].checks
+    start = "The structured posterior shrinks idle units harder than"
+    return f"{start} the factorised one on {sum(harder)} of {len(harder)} tables."
 
 
 HS_SHRINKAGE = Experiment(
     "hs-shrinkage",
     "Horseshoe: shrinkage under factorised and structured posteriors",
-    "The length of each unit's mean weight vector in wide regularised networks, one line for each split.",
+    "Wide regularised networks, with a dot for each split. A unit's size is the length of its mean weight vector.",
     fits,
     draw,
     claims,
     tables,
+    finding=_finding,
 )

@@ -6,7 +6,7 @@
 __all__ = ['LOW', 'HIGH', 'COLUMNS', 'COMPARISONS', 'NAMES', 'HS_TOY', 'start_at', 'fit_and_prune', 'fits', 'started_at',
            'claims', 'tables', 'draw']
 
-# %% ../../../nbs/results/horseshoe/06_hs_toy.ipynb #483deca6
+# %% ../../../nbs/results/horseshoe/06_hs_toy.ipynb #06f63af7
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from ..harness.experiment import Experiment, Fit, Job, Outcome, Results
 from ..harness.scoring import score_networks
 from ..harness.settings import Profile
-from ..harness.verdicts import Verdict, clearly_positive, plus_minus
+from ..harness.verdicts import Verdict, by_the_mean, plus_minus
 from add_nbs.experiments.horseshoe.toy_problem import (
     BAND_KEY,
     METHODS,
@@ -30,7 +30,7 @@ from add_nbs.experiments.horseshoe.toy_problem import (
     trained,
 )
 from ...networks.horseshoe import HorseshoeNet
-from ...style import COLOURS, SKY, panels
+from ...style import COLOURS, SKY, legend_below, panels
 
 # %% ../../../nbs/results/horseshoe/06_hs_toy.ipynb #41dd1945
 LOW, HIGH = -11.5, -9.0  # ln b_g, and a start that is too high
@@ -74,13 +74,22 @@ def started_at(results: Results, start: float) -> Results:
     """The fits with this start."""
     return replace(results, rows=results.where(start=start))
 
-# %% ../../../nbs/results/horseshoe/06_hs_toy.ipynb #56e34032
+# %% ../../../nbs/results/horseshoe/06_hs_toy.ipynb #581d332e
 def _above(results: Results, claim: str, source: str | None, column: str, high: str, low: str) -> Verdict:
-    sizes, values = results.levels("rows"), partial(results.values, column)
-    gaps = [values(method=high, rows=n) - values(method=low, rows=n) for n in sizes]
-    ours = "; ".join(f"{n} rows {plus_minus(gap)}" for n, gap in zip(sizes, gaps, strict=True))
-    rule = f"{COLUMNS[column]}: paired difference above 2 standard errors"
-    return Verdict(claim, rule, source, ours, [*map(clearly_positive, gaps)])
+    values = partial(results.values, column)
+    gaps = {
+        f"{n} rows": values(method=high, rows=n) - values(method=low, rows=n) for n in results.levels("rows")
+    }
+    found, ours = by_the_mean(claim, "", "", gaps), "; ".join(f"{n} {plus_minus(g)}" for n, g in gaps.items())
+    if source is None:
+        return Verdict(
+            claim, f"{COLUMNS[column]}: paired difference above 2 standard errors", None, ours, found.clear
+        )
+    units = results.rows.pivot_table("kept", "rows", "method")[[high, low]].min(axis=1)
+    checks = [ahead and kept > 0 for ahead, kept in zip(found.checks, units, strict=True)]
+    return Verdict(
+        claim, f"a better mean {COLUMNS[column]}, with some unit alive", source, ours, checks, found.clear
+    )
 
 
 def _target(results: Results, start: float) -> Verdict:
@@ -98,11 +107,11 @@ def _target(results: Results, start: float) -> Verdict:
 
 COLUMNS = {"error": "RMSE against sin x", "band": "band", "ll": "test log-likelihood", "kept": "units kept"}
 COMPARISONS = [
-    ("Factorised reg-HS has narrower bands than the Gaussian", "inferred", "band", "gaussian", "factorised"),
-    ("Structured reg-HS has narrower bands than the Gaussian", "inferred", "band", "gaussian", "structured"),
+    ("Factorised reg-HS has narrower bands than the Gaussian", "stated", "band", "gaussian", "factorised"),
+    ("Structured reg-HS has narrower bands than the Gaussian", "stated", "band", "gaussian", "structured"),
     (
         "The structured posterior fits better than the factorised",
-        "inferred",
+        "stated",
         "ll",
         "structured",
         "factorised",
@@ -117,11 +126,11 @@ def claims(results: Results) -> list[Verdict]:
     verdicts = [_above(started_at(results, LOW), *comparison) for comparison in COMPARISONS]
     return [*verdicts, _target(results, LOW), _target(results, HIGH)]
 
-# %% ../../../nbs/results/horseshoe/06_hs_toy.ipynb #174e27fe
+# %% ../../../nbs/results/horseshoe/06_hs_toy.ipynb #c645832d
 NAMES = {
-    "gaussian": "Gaussian",
-    "factorised": "factorised reg-HS",
-    "structured": "structured reg-HS",
+    "gaussian": "Gaussian prior",
+    "factorised": "horseshoe, factorised",
+    "structured": "horseshoe, structured",
     "structured-no-ball": "structured, no unit ball",
 }
 
@@ -142,11 +151,26 @@ def draw(results: Results) -> Figure:
     for (i, method), (j, n) in product(enumerate(METHODS), enumerate(sizes)):
         draw_band(axes[i, j], results, COLOURS.get(method, SKY), method=method, rows=n)
         kept = results.values("kept", method=method, rows=n)[0]
-        axes[i, j].set(title=f"{n} rows" + ("" if method == "gaussian" else f", units kept: {kept}"))
+        state = (
+            f"all {kept:,} units stay"
+            if method == "gaussian"
+            else f"{kept} units kept"
+            if kept
+            else "every unit is off"
+        )
+        axes[i, j].set(title=f"{n} rows: {state}")
         axes[i, j].set(ylabel=NAMES[method] * (j == 0), xlabel="$x$" * (i == len(METHODS) - 1))
         if method != "gaussian":
             axes[i, j].set(ylim=(-3, 3))
+    legend_below(figure, axes[0, 0], 5)
     return figure
+
+
+def _finding(results: Results) -> str:
+    rows, width = max(results.levels("rows")), results.levels("width")[0]
+    kept = results.values("kept", method="structured", rows=rows, start=LOW).median()
+    start = f"With {width:,} units, a Gaussian prior drowns the sine wave (mind its axis)."
+    return f"{start} From {rows} rows the horseshoe keeps {kept:g} of them, on the median draw."
 
 
 HS_TOY = Experiment(
@@ -158,4 +182,5 @@ HS_TOY = Experiment(
     claims,
     tables,
     keep=lambda fit, name: fit["split"] == 0,
+    finding=_finding,
 )

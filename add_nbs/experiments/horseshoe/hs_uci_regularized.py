@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['METHODS', 'SMALLER', 'HS_UCI_REGULARIZED', 'fits', 'claims', 'draw']
 
-# %% ../../../nbs/results/horseshoe/07_hs_uci_regularized.ipynb #cb517766
+# %% ../../../nbs/results/horseshoe/07_hs_uci_regularized.ipynb #512bb126
 from matplotlib.figure import Figure
 
 from ..harness.comparisons import SCORES, Comparison
 from ..harness.experiment import Experiment, Fit, Results
 from ..harness.settings import Profile
-from ..harness.verdicts import Verdict
+from ..harness.verdicts import Verdict, by_the_mean
 from .fits import horseshoe_fits
 
-# %% ../../../nbs/results/horseshoe/07_hs_uci_regularized.ipynb #648dfba1
-METHODS = {"reg-HS": {"method": "regularized-horseshoe"}, "HS": {"method": "horseshoe"}}
+# %% ../../../nbs/results/horseshoe/07_hs_uci_regularized.ipynb #ef833da5
+METHODS = {"regularised": {"method": "regularized-horseshoe"}, "plain": {"method": "horseshoe"}}
 SMALLER = ("yacht", "boston", "energy", "concrete", "wine")
 
 
@@ -27,23 +27,25 @@ def fits(profile: Profile) -> list[Fit]:
 
 def claims(results: Results) -> list[Verdict]:
     """The claim, for each score."""
-    comparison = Comparison(results, METHODS)
-    rule = "paired difference above 2 standard errors, on each of the five"
-    return [
-        Verdict(
-            f"reg-HS has a better {name} than HS on the smaller tables",
-            rule,
-            "stated",
-            comparison.summary(score),
-            [won for dataset, won in comparison.better(score).items() if dataset in SMALLER],
-        )
-        for score, name in SCORES.items()
-    ]
+    verdicts = []
+    for score, name in (SCORES | {"draw_error": "error of single draws"}).items():
+        gains = {d: g for d, g in Comparison(results, METHODS).gains(score, True).items() if d in SMALLER}
+        claim = f"The regularised horseshoe has a better {name} on the smaller tables"
+        verdicts.append(by_the_mean(claim, "relative improvement", "stated", gains))
+    return verdicts
 
 
 def draw(results: Results) -> Figure:
     """The relative improvement in both scores."""
     return Comparison(results, METHODS).figure(height=3.6)
+
+
+def _finding(results: Results) -> str:
+    verdict = claims(results)[0]
+    wins = f"{sum(verdict.checks)} of the {len(verdict.checks)} smaller tables"
+    return (
+        f"Regularising the horseshoe lowers the RMSE on {wins}, and beyond the noise on {sum(verdict.clear)}."
+    )
 
 
 HS_UCI_REGULARIZED = Experiment(
@@ -56,4 +58,5 @@ HS_UCI_REGULARIZED = Experiment(
     claims,
     lambda results: {"Test scores, mean ± standard error over splits": Comparison(results, METHODS).table()},
     keep=lambda fit, name: False,
+    finding=_finding,
 )

@@ -116,7 +116,7 @@ def claims(results: Results) -> list[Verdict]:
         ),
     ]
 
-# %% ../../../nbs/results/horseshoe/03_hs_uncertainty.ipynb #cb8d5afb
+# %% ../../../nbs/results/horseshoe/03_hs_uncertainty.ipynb #5e0d0c25
 def _sketch(ax: Axes) -> None:
     """A small network, with a made-up density on each edge."""
     layers = [[(0.0, 1.0)], [(2.0, y) for y in (0.0, 1.0, 2.0)], [(4.0, 1.0)]]
@@ -151,8 +151,17 @@ def draw(results: Results) -> Figure:
     after.plot(x, y, "*", color=RED, ms=13, clip_on=False, zorder=4, label="the new row")
     for ax, title in [(before, "(c) uncertainty about a fixed function"), (after, "(d) after one more row")]:
         ax.set(xlabel="$x$", ylabel="$y$", title=title)
-        ax.legend(loc="lower center", frameon=True)
+        ax.legend(handles=ax.lines[-1:], loc="lower center", frameon=True)
+    figure.legend(handles=[*before.collections, *before.lines[:3]], loc="outside lower center", ncols=5)
     return figure
+
+
+def _finding(results: Results) -> str:
+    beyond, gap = (
+        results.where(part="fixed").eval(f"std_{place} / std_near").mean() for place in ("beyond", "gap")
+    )
+    start = f"A Bayesian network's band is {beyond:.1f} times as wide"
+    return f"{start} beyond its data as near them, and {gap:.1f} times in a gap."
 
 
 HS_UNCERTAINTY = Experiment(
@@ -163,4 +172,5 @@ HS_UNCERTAINTY = Experiment(
     draw,
     claims,
     keep=lambda fit, name: fit["split"] == 0,
+    finding=_finding,
 )

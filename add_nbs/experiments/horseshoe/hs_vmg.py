@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['METHODS', 'PUBLISHED', 'HS_VMG', 'HS_SMALL_DATA', 'fits', 'draw', 'tables', 'claims', 'small_data_claims']
 
-# %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #ee933c2b
+# %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #06657bb5
 from typing import Any
 
 import pandas as pd
@@ -14,11 +14,14 @@ from matplotlib.figure import Figure
 from ..harness.comparisons import SCORES, Comparison
 from ..harness.experiment import Experiment, Fit, Results
 from ..harness.settings import Profile
-from ..harness.verdicts import Verdict
+from ..harness.verdicts import Verdict, by_the_mean
 from .fits import horseshoe_fits, vmg_fits
 
-# %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #ef56f62b
-METHODS: dict[str, dict[str, Any]] = {"reg-HS": {"method": "regularized-horseshoe"}, "VMG": {"method": "vmg"}}
+# %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #0a411d14
+METHODS: dict[str, dict[str, Any]] = {
+    "horseshoe": {"method": "regularized-horseshoe"},
+    "VMG": {"method": "vmg"},
+}
 
 
 def fits(profile: Profile, key: str = "hs.datasets", trained_on: str = "most") -> list[Fit]:
@@ -35,10 +38,12 @@ def draw(results: Results) -> Figure:
     """The relative improvement in both scores."""
     return Comparison(results, METHODS).figure(height=1.5 + 0.24 * len(results.levels("dataset")))
 
-# %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #afcf00db
+# %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #6d6f1aeb
 _ORDER = ["yacht", "boston", "energy", "concrete", "wine", "kin8nm", "power", "naval", "protein"]
 PUBLISHED = {
-    "reg-HS": dict(zip(_ORDER, [-2.33, -2.54, -2.66, -3.09, -0.95, 1.12, -2.81, 5.52, -2.89], strict=True)),
+    "horseshoe": dict(
+        zip(_ORDER, [-2.33, -2.54, -2.66, -3.09, -0.95, 1.12, -2.81, 5.52, -2.89], strict=True)
+    ),
     "VMG": dict(zip(_ORDER, [-1.30, -2.46, -1.06, -3.01, -0.95, 1.10, -2.82, 2.46, -2.84], strict=True)),
 }
 
@@ -48,7 +53,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
     datasets, ceilings = results.levels("dataset"), results.rows.groupby("dataset")["ll_ceiling"].mean()
     yardsticks = {
         "data": datasets,
-        "published HS": [PUBLISHED["reg-HS"].get(d) for d in datasets],
+        "published HS": [PUBLISHED["horseshoe"].get(d) for d in datasets],
         "published VMG": [PUBLISHED["VMG"].get(d) for d in datasets],
         "ceiling of the noise prior": [f"{ceilings[d]:.2f}" for d in datasets],
     }
@@ -58,7 +63,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
         "Yardsticks for the log-likelihood": pd.DataFrame(yardsticks),
     }
 
-# %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #eb02dcf4
+# %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #e4bc8402
 def _near_published(results: Results, method: str, margin: float, needed: int) -> Verdict:
     gaps = {
         d: results.values("ll", dataset=d, **METHODS[method]).mean() - PUBLISHED[method][d]
@@ -78,10 +83,16 @@ def claims(results: Results) -> list[Verdict]:
     comparison, verdicts = Comparison(results, METHODS), []
     for score, name in SCORES.items():
         worse, rule = comparison.worse(score), "not worse by 2 standard errors, on more than half"
-        claim = f"reg-HS is not clearly worse than VMG in {name} on most tables"
+        claim = f"The horseshoe is not clearly worse than VMG in {name} on most tables"
         mostly = sum(worse.values()) < len(worse) / 2
-        verdicts.append(Verdict(claim, rule, "inferred", comparison.summary(score), [mostly]))
-    return [*verdicts, _near_published(results, "reg-HS", 0.1, 7), _near_published(results, "VMG", 0.3, 6)]
+        verdicts.append(Verdict(claim, rule, "stated", comparison.summary(score), [mostly]))
+    return [*verdicts, _near_published(results, "horseshoe", 0.1, 7), _near_published(results, "VMG", 0.3, 6)]
+
+
+def _finding_vmg(results: Results) -> str:
+    wins = Comparison(results, METHODS).wins("ll")
+    start = "The horseshoe has a higher mean log-likelihood than its rival,"
+    return f"{start} the variational matrix Gaussian (VMG), on {wins}."
 
 
 HS_VMG = Experiment(
@@ -93,23 +104,23 @@ HS_VMG = Experiment(
     claims,
     tables,
     keep=lambda fit, name: False,
+    finding=_finding_vmg,
 )
 
-# %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #63d8da6f
+# %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #dc90a0c7
 def small_data_claims(results: Results) -> list[Verdict]:
     """One check for each table, for each score."""
-    comparison = Comparison(results, METHODS)
-    rule = "paired difference above 2 standard errors, on each table"
-    return [
-        Verdict(
-            f"With little data, reg-HS has a better {name} than VMG",
-            rule,
-            "inferred",
-            comparison.summary(score),
-            [*comparison.better(score).values()],
-        )
-        for score, name in SCORES.items()
-    ]
+    claim, gains = (
+        "With little data, the horseshoe has a better {} than VMG",
+        Comparison(results, METHODS).gains,
+    )
+    return [by_the_mean(claim.format(name), name, "inferred", gains(score)) for score, name in SCORES.items()]
+
+
+def _finding_small_data(results: Results) -> str:
+    wins = Comparison(results, METHODS).wins("ll")
+    start = "From a tenth of the rows,"
+    return f"{start} the horseshoe has a higher mean log-likelihood than its rival (VMG) on {wins}."
 
 
 HS_SMALL_DATA = Experiment(
@@ -121,4 +132,5 @@ HS_SMALL_DATA = Experiment(
     small_data_claims,
     lambda results: {"Test scores, mean ± standard error over splits": Comparison(results, METHODS).table()},
     keep=lambda fit, name: False,
+    finding=_finding_small_data,
 )

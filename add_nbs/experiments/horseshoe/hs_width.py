@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['STARTS', 'SIZES', 'HS_WIDTH', 'restart', 'unit_kl', 'fit_width', 'fits', 'claims', 'tables', 'draw']
 
-# %% ../../../nbs/results/horseshoe/04_hs_width.ipynb #423c0d39
+# %% ../../../nbs/results/horseshoe/04_hs_width.ipynb #1fedf8a1
+from dataclasses import replace
 from itertools import pairwise, product
 from typing import Any
 
@@ -16,7 +17,7 @@ from matplotlib.figure import Figure
 
 from ..harness.experiment import Experiment, Fit, Job, Outcome, Results
 from ..harness.settings import Profile
-from ..harness.verdicts import Verdict, clearly_positive, plus_minus
+from ..harness.verdicts import Verdict, by_the_mean, plus_minus
 from add_nbs.experiments.horseshoe.toy_problem import (
     BAND_KEY,
     GRID,
@@ -32,7 +33,7 @@ from add_nbs.experiments.horseshoe.toy_problem import (
     unit_moments,
 )
 from ...networks.horseshoe import HorseshoeNet
-from ...style import BLUE, GREY, ORANGE, panels
+from ...style import BLUE, GREY, ORANGE, legend_below, panels
 
 # %% ../../../nbs/results/horseshoe/04_hs_width.ipynb #f2fbe5d6
 STARTS = ("usual", "large", "prior")
@@ -88,7 +89,7 @@ def fits(profile: Profile) -> list[Fit]:
         found += toy_fits(profile, fit_width, method="gaussian", rows=rows, start=start, width=width)
     return found
 
-# %% ../../../nbs/results/horseshoe/04_hs_width.ipynb #c9746bb0
+# %% ../../../nbs/results/horseshoe/04_hs_width.ipynb #80900922
 def claims(results: Results) -> list[Verdict]:
     """What width does, and why."""
     widths, verdicts = results.levels("width"), []
@@ -97,20 +98,25 @@ def claims(results: Results) -> list[Verdict]:
         ("More units give a lower test log-likelihood, from any start", "ll", -1),
         ("More units give a mean that is further from sin x, from any start", "error", 1),
     ]:
-        checks, ours = [], []
+        gains, ours = {}, []
         for n in SIZES:
-            lines = [[results.values(column, rows=n, start=s, width=w) for w in widths] for s in STARTS]
-            checks += (steps := [clearly_positive(sign * (b - a)) for v in lines for a, b in pairwise(v)])
-            means = " → ".join(f"{results.where(rows=n, width=w)[column].mean():.2f}" for w in widths)
-            ours.append(f"{n} rows: {means}, clear in {sum(steps)} of {len(steps)} steps")
-        rule = "paired difference above 2 standard errors"
-        verdicts.append(Verdict(claim, rule, "inferred", "; ".join(ours), checks))
+            for start, (a, b) in product(STARTS, pairwise(widths)):
+                narrow, wide = (results.values(column, rows=n, start=start, width=w) for w in (a, b))
+                gains[f"{n} {start} {b}"] = sign * (wide - narrow)
+            ours.append(
+                f"{n} rows: "
+                + " → ".join(f"{results.where(rows=n, width=w)[column].mean():.2f}" for w in widths)
+            )
+        found = by_the_mean(claim, "", "stated", gains)
+        verdicts.append(
+            replace(found, ours="; ".join(ours), rule="the mean moves so at each step up in width")
+        )
     spare, share = results.where(width=max(widths))[["spare", "spare_variance"]].mean()
     claim = "Most units of the widest network stay near the prior, and they cause most of its variance"
     shares = f"{spare:.0%} of the units, {share:.0%} of the variance"
     return [*verdicts, Verdict(claim, "both shares above half", None, shares, [spare > 0.5, share > 0.5])]
 
-# %% ../../../nbs/results/horseshoe/04_hs_width.ipynb #56be86ff
+# %% ../../../nbs/results/horseshoe/04_hs_width.ipynb #2b1eecf6
 def tables(results: Results) -> dict[str, pd.DataFrame]:
     """The numbers of each width and start."""
     names = {"band": "band", "error": "RMSE against sin x", "ll": "test log-likelihood"}
@@ -142,7 +148,16 @@ def draw(results: Results) -> Figure:
         ax.set(ylabel=name)
         ax.autoscale(axis="y")
     axes[3, 0].legend(loc="lower left")
+    legend_below(figure, axes[1, 0], 5)
     return figure
+
+
+def _finding(results: Results) -> str:
+    band = results.where(rows=max(SIZES)).groupby("width")["band"].mean()
+    start = f"Under a Gaussian prior, {band.index[-1]:,} units give a band"
+    return (
+        f"{start} {band.iloc[-1] / band.iloc[0]:.0f} times as wide as {band.index[0]} do, on the same rows."
+    )
 
 
 HS_WIDTH = Experiment(
@@ -155,4 +170,5 @@ HS_WIDTH = Experiment(
     claims,
     tables,
     keep=lambda fit, name: fit["split"] == 0 and fit["start"] == "usual",
+    finding=_finding,
 )

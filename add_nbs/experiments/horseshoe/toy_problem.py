@@ -127,7 +127,7 @@ def toy_fits(profile: Profile, task: Callable[[Job], list[Outcome]], **labels: A
         Fit(task, labels | {"split": split}, settings, ("split", "start"), kernel=True) for split in splits
     ]
 
-# %% ../../../nbs/results/horseshoe/02_toy_problem.ipynb #60b99e8b
+# %% ../../../nbs/results/horseshoe/02_toy_problem.ipynb #8e56b73a
 BAND_KEY = (
     "The line is the mean and the dashes are sin x. The dark band is two standard deviations of the function, "
     "and the pale band adds the noise."
@@ -137,9 +137,12 @@ BAND_KEY = (
 def draw_band(ax: Axes, results: Results, colour: str, prefix: str = "", **labels: Any) -> None:
     """The fit with these labels on the first draw of the data. `prefix` starts the names of its numbers."""
     x, y, mean, std = (results.stacked(prefix + a, split=0, **labels)[0] for a in ("x", "y", "mean", "std"))
-    for spread in (np.hypot(std, results.values(prefix + "noise", **labels)[0]), std):
-        ax.fill_between(GRID, mean - 2 * spread, mean + 2 * spread, color=colour, alpha=0.22, lw=0)
-    ax.plot(GRID, mean, color=colour, lw=1.8)
-    ax.plot(GRID, np.sin(GRID), "--", color=BLACK, lw=0.9)
-    ax.plot(x, y, ".", color=BLACK, ms=4 if len(x) < 100 else 2)
+    noisy = np.hypot(std, results.values(prefix + "noise", **labels)[0])
+    for spread, alpha, name in [(noisy, 0.2, "±2 sd, with the noise"), (std, 0.3, "±2 sd of the function")]:
+        ax.fill_between(
+            GRID, mean - 2 * spread, mean + 2 * spread, color=colour, alpha=alpha, lw=0, label=name
+        )
+    ax.plot(GRID, mean, color=colour, lw=1.8, label="mean")
+    ax.plot(GRID, np.sin(GRID), "--", color=BLACK, lw=0.9, label="the truth, sin x")
+    ax.plot(x, y, ".", color=BLACK, ms=4 if len(x) < 100 else 2, label="training rows")
     ax.set(xlim=(GRID[0], GRID[-1]))
