@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: run test test-gpu lab docs wheel-check setup kernels lint sync export
+.PHONY: run test test-gpu lab docs wheel-check setup kernels lint sync export mutations
 
 run: setup  # every table and figure, in small
 	$(BIN)/add-nbs reproduce --profile quick
@@ -26,6 +26,9 @@ docs: setup  # the site, into _docs/
 
 wheel-check: setup  # build the wheel, and use it outside the checkout
 	$(BIN)/python tests/check_wheel.py
+
+mutations: setup  # each closed form, broken on purpose, must fail a check
+	$(BIN)/python tests/check_mutations.py
 
 kernels: setup
 	$(BIN)/python tests/compile_kernels.py

@@ -3,6 +3,8 @@
 import json
 import pkgutil
 import re
+import subprocess
+import sys
 from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote
@@ -17,6 +19,7 @@ from add_nbs.experiments.reproduce import redraw, report_of, stored
 TOP = Path(__file__).parents[1]
 NOTEBOOKS = sorted(nbglob(TOP / "nbs", as_path=True))
 PAGES = [TOP / "README.md", TOP / "CONTRIBUTING.md", *TOP.glob("docs/**/*.md"), *TOP.glob("figures/*.md")]
+CHAPTERS = "annotated", "start", "depth", "horseshoe", "sampling", "results"
 ABSOLUTE_PATH = r"(?<![\w.:/<>~)\]}])/[\w.-]+/[\w.-]+|\b[A-Z]:\\\w"
 
 
@@ -45,13 +48,7 @@ def relative_links(text):
 
 
 def is_chapter(notebook):
-    return notebook.relative_to(TOP / "nbs").parts[0] in (
-        "start",
-        "depth",
-        "horseshoe",
-        "sampling",
-        "results",
-    )
+    return notebook.relative_to(TOP / "nbs").parts[0] in CHAPTERS
 
 
 def module_of(notebook):
@@ -101,6 +98,16 @@ def test_next_and_last_chapter_mean_the_neighbours_in_the_folder():
     pattern = r"\[(?:[Tt]he )?(next|last) chapter[^\]]*\]\(([^)#]+)"
     said = {(path, *found) for path in NOTEBOOKS for found in re.findall(pattern, prose(path))}
     assert said and said - true == set()
+
+
+@pytest.mark.parametrize("path", sorted(TOP.glob("nbs/annotated/*.ipynb")), ids=lambda path: path.stem)
+def test_a_walk_through_stands_alone_without_its_hidden_cells(path):
+    sources = ["".join(cell["source"]) for cell in cells(path) if cell["cell_type"] == "code"]
+    shown = "\n".join(source for source in sources if not source.startswith("#| hide"))
+    imported = set(re.findall(r"(?m)^(?:import|from) (\w+)", shown)) - sys.stdlib_module_names
+    assert imported == {"torch", "numpy", "scipy", "matplotlib", "IPython"}
+    lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F821", "-"]  # undefined names
+    assert subprocess.run(lint, input=shown.encode(), check=False).returncode == 0
 
 
 def test_links_are_seen():

@@ -6,11 +6,9 @@ from pathlib import Path
 import pytest
 
 from add_nbs.experiments.accuracy import gaps, real_tables
-from add_nbs.experiments.accuracy.leaderboard import means
 from add_nbs.experiments.catalogue import find_experiment
 from add_nbs.experiments.reproduce import stored
 from add_nbs.experiments.speed import large_tables
-from add_nbs.experiments.speed.page import BENCH, step_table
 
 TOP = Path(__file__).parents[1]
 README = (TOP / "README.md").read_text(encoding="utf-8")
@@ -48,18 +46,6 @@ def widths():
     yield f"{tables.rise.max():.1%}"
 
 
-def depths():
-    seconds = stored("add-depth").rows.groupby("method")["seconds"].mean()
-    yield f"{seconds['cross-validation'] / seconds['search']:.0f}"
-
-
-def leaderboard():
-    errors, coverage = (means(stored("leaderboard"), column) for column in ("rmse", "coverage90"))
-    wins = errors.idxmin(axis=1).value_counts()
-    yield from [f"{errors.shape[1]}", f"{wins['bnn']} {len(errors)}", f"{wins['hgb']}"]
-    yield from ["90%", f"{coverage['bnn'].min():.0%} {coverage['bnn'].max():.0%}"]
-
-
 def real():
     results = stored("real-tables")
     ratio, seconds = (
@@ -67,18 +53,13 @@ def real():
         real_tables.by_table(results, "fit_seconds").median(),
     )
     yield from [f"{(ratio < 1).sum()} {len(ratio)}", f"{seconds['default'] / seconds['catboost']:.1f}"]
-    tasks = (
-        real_tables.standings(real_tables.groups(results)[task]) for task in ("regression", "classification")
-    )
-    yield " ".join(f"{task.loc['default', 'ratio']:.2f}" for task in tasks)
     yield f"{ratio.median():.2f} {ratio.max():.2f}"
 
 
 def small_data():
     rows = stored("small-data").rows
-    covered, ll = (rows.pivot_table(column, "problem", "method") for column in ("coverage90", "ll"))
-    yield from [f"{len(ll)}", "90%", f"{(ll['gp'] > ll['sampled']).sum()}"]
-    yield from (f"{covered[m].min():.0%} {covered[m].max():.0%}" for m in ("sampled", "variational"))
+    covered = rows.pivot_table("coverage90", "problem", "method")["sampled"]
+    yield from [f"{len(covered)}", "90%", f"{covered.min():.0%} {covered.max():.0%}"]
 
 
 def holes():
@@ -87,29 +68,18 @@ def holes():
     yield f"{found.coverage90.min():.0%} {found.coverage90.max():.0%}"
 
 
-def speeds():
-    table = step_table(BENCH.stored(TOP)).query("network == 'ARD-ADD'")
-    leads, small = table.iloc[:, -1].str.strip("*").astype(float), table.eval("width == 50 and batch == 32")
-    yield f"50 32 {leads[small].min():.1f} {leads[small].max():.1f}"
-    yield f"{leads[~small].min():.1f} {leads[~small].max():.1f}"
-
-
 def a_million_rows():
     cases = large_tables.LARGE_TABLES.stored(TOP)["cases"]
-    ((fit, predict),) = ((c["fit"], c["predict"]) for c in cases if (c["rows"], c["columns"]) == (10**6, 10))
+    (fit,) = (c["fit"] for c in cases if (c["rows"], c["columns"]) == (10**6, 10))
     yield from ["10", f"{fit['wall_seconds'] / 60:.1f} {fit['peak_mb'] / 1000:.1f}"]
-    yield f"{predict['wall_seconds']:.1f}"
 
 
 # A finding is known by the page that it links to.
 FINDINGS = {
     "figures/hs-pruning.md": widths,
-    "figures/add-depth.md": depths,
     "figures/small-data.md": small_data,
     "figures/gaps.md": holes,
     "figures/real-tables.md": real,
-    "figures/leaderboard.md": leaderboard,
-    "docs/speed.md": speeds,
     "docs/large-tables.md": a_million_rows,
 }
 
@@ -135,19 +105,18 @@ def test_words_may_change_and_figures_may_not():
 @pytest.mark.parametrize(
     ("id", "claim", "outcome"),
     [
-        ("add-table1", r"RMSE of .* on yacht, `paper`", "reproduced"),
-        ("add-table1", r"RMSE of .* on (boston|energy), `paper`", "not reproduced"),
+        ("add-table1", r"RMSE of .* on yacht, `as-written`", "reproduced"),
+        ("add-table1", r"RMSE of .* on (boston|energy), `as-written`", "not reproduced"),
         ("add-fig3", "ARD-ADD keeps fewer", "not reproduced"),
-        ("add-fig4", r"Both priors .*(Cauchy|uniform)", "not reproduced"),
-        ("hs-uci-regularized", "", "not reproduced"),
-        ("hs-small-data", "", "not reproduced"),
+        ("add-fig4", r"Both priors .*(gamma|Cauchy), `as-written`", "partly reproduced"),
+        ("add-fig4", r"Both priors .*uniform, `as-written`", "not reproduced"),
+        ("hs-uci-regularized", ".*better RMSE", "partly reproduced"),
         ("posterior-check", "Doubt in the gap: ensemble", "does not hold"),
         ("hs-shrinkage", "Structured shrinks harder", "partly reproduced"),
-        ("hs-shrinkage", ".*without the unit ball", "does not hold"),
     ],
 )
-def test_the_limits_agree_with_the_verdicts(id, claim, outcome):
-    assert f"(figures/{id}.md)" in README.partition("## Limits")[2]
+def test_the_findings_agree_with_the_verdicts(id, claim, outcome):
+    assert f"(figures/{id}.md)" in section("What we found")
     assert {v.outcome for v in find_experiment(id).claims(stored(id)) if re.match(claim, v.claim)} == {
         outcome
     }

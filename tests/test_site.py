@@ -55,7 +55,8 @@ def test_a_notebook_keeps_its_text_code_and_outputs_and_is_not_run(tmp_path):
 def test_the_references_cover_the_public_names_and_the_options():
     pages = reference_pages()
     assert all(f"{{#{name}}}" in pages["api/index.md"] for name in add_nbs.__all__)
-    assert "BNNRegressor.save(path" in pages["api/index.md"]  # inherited from a private class
+    assert "BNNRegressor.save(path" in pages["api/index.md"]
+    assert "{#bayesify}" in pages["api/index.md"] and pages["api/index.md"].count("\n### ") < 70
     (commands,) = parser()._subparsers._group_actions
     for name, command in commands.choices.items():
         section = pages["api/command-line.md"].split(f"\n## {name}\n")[1].split("\n## ")[0]

@@ -26,7 +26,7 @@ def sample_product(a: Tensor, mu: Tensor, logvar: Tensor, normal: Normal = torch
     mean, variance = a @ mu, a**2 @ logvar.exp()  # (..., rows, n_out)
     return mean + (variance + TINY_VARIANCE).sqrt() * normal(mean)
 
-# %% ../../nbs/depth/03_resnet.ipynb #8ea42090
+# %% ../../nbs/depth/03_resnet.ipynb #71cc9da3
 class BayesLinear(Factorised, PruningMap, Layer):
     """A linear layer with a factorised Gaussian posterior, a point-estimate bias and a learned prior."""
 
@@ -102,7 +102,7 @@ class BayesLinear(Factorised, PruningMap, Layer):
         prior = f"{self.prior}, {self.hyperprior}, s0^2={self.base_variance}"
         return f"{len(self.reads)} -> {len(self.writes)}, {prior}"
 
-# %% ../../nbs/depth/03_resnet.ipynb #b1159977
+# %% ../../nbs/depth/03_resnet.ipynb #f0fff054
 ACTIVATIONS = ("relu", "leaky_relu", "elu", "gelu", "silu", "softplus", "tanh")
 
 

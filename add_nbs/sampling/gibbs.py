@@ -18,13 +18,13 @@ from torch import Tensor
 from ..errors import UserError
 from ..priors.hyperpriors import HalfCauchy, HyperPrior, InverseGamma
 
-# %% ../../nbs/sampling/01_gibbs.ipynb #6ab658b9
+# %% ../../nbs/sampling/01_gibbs.ipynb #b6e7433f
 class Ladder(NamedTuple):
     """The shapes of the gamma variables between a fixed `top` and a group's precision, from the top down."""
 
     top: float
-    shared: Sequence[float] = ()  # rungs that the whole layer has once
-    own: Sequence[float] = ()  # rungs that each group has for itself
+    shared: Sequence[float] = ()  # levels that the whole layer has once
+    own: Sequence[float] = ()  # levels that each group has for itself
 
 
 def ladder(prior: str, hyperprior: HyperPrior) -> Ladder:

@@ -26,23 +26,18 @@ TOP = HERE.parents[1]
 # A page joins the first section with a pattern that matches it, in the order of the patterns.
 SECTIONS = {
     "The book": ["nbs/index.ipynb"],
+    "Each paper in one sitting": ["nbs/annotated/*"],
     "Start": ["nbs/start/*"],
     "Guides": ["nbs/guides/*"],
     "Depth": ["nbs/depth/*"],
     "The horseshoe": ["nbs/horseshoe/*"],
     "Sampling": ["nbs/sampling/*"],
-    "A size to take away": ["nbs/compact/*"],
-    "Any torch module": ["nbs/converted/*"],
     "Experiments": [
         "nbs/results/depth/*",
         "nbs/results/horseshoe/*",
         "nbs/results/control/*",
         "nbs/results/*/*",
     ],
-    "Inside a fit": ["nbs/estimator/*"],
-    "Engines": ["nbs/engines/*"],
-    "On a GPU": ["nbs/gpu/*"],
-    "Baselines": ["nbs/baselines/*"],
     "Reference": ["nbs/reference/*"],
     "Results": [
         "figures/report.md",
@@ -50,16 +45,20 @@ SECTIONS = {
         *(f"figures/{id}.md" for id in CATALOGUE),
         "figures/*",
     ],
-    "Manual": ["docs/*", "CONTRIBUTING.md"],
+    "Manual": ["docs/*", "CONTRIBUTING.md", "CHANGELOG.md"],
     "API and commands": ["api/*"],
-    "Internals": ["nbs/internals/*/*"],
 }
+# Every other notebook is listed under its package.
+for folder in dict.fromkeys(
+    path.parent.relative_to(TOP / "nbs") for path in sorted(TOP.glob("nbs/**/*.ipynb"))
+):
+    SECTIONS[".".join(["add_nbs", *folder.parts])] = [Path("nbs", folder, "*").as_posix()]
 
 
 def stage(folder: Path) -> dict[str, str]:
     """Write every page into `folder`. Returns their titles, by path."""
     texts = {}
-    for pattern in ("README.md", "CONTRIBUTING.md", "docs/*.md", "figures/*.md"):
+    for pattern in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md", "docs/*.md", "figures/*.md"):
         for path in sorted(TOP.glob(pattern)):
             texts[path.relative_to(TOP).as_posix().replace("README", "index")] = path.read_text("utf-8")
     titles = {name: stage_markdown(text, folder / name) for name, text in (texts | reference_pages()).items()}

@@ -1,19 +1,32 @@
 """The API and command-line references, as Markdown, made from the code.
 
-Signatures are read from the source text, which keeps annotations as they were written and imports no torch.
+Signatures are read from the source text, which keeps annotations as they were written.
 """
 
 import argparse
 import ast
+import inspect
 import re
 from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
 
-import add_nbs
+import add_nbs.nn
 from add_nbs.cli import parser
+from add_nbs.networks import likelihoods
 
 PACKAGE = Path(add_nbs.__file__).parent
-RETURNED = {"PredictiveDistribution": "estimator.distribution"}  # not imported by users, but handed to them
+# What the manual and the guides show, by the user's job.
+JOBS = {
+    "Fit a table": "add_nbs: BNNRegressor BNNClassifier load; add_nbs.tables.reading: read_table",
+    "Use what a fit returns": "add_nbs: PredictiveDistribution; add_nbs.estimator.compact: CompactNetwork",
+    "Catch what goes wrong": "add_nbs: DataError DataWarning",
+    "Shrink a torch module of your own": "add_nbs.nn: " + " ".join(add_nbs.nn.__all__),
+    "Train the papers' networks": "add_nbs: BayesResNet HorseshoeNet InverseGamma HalfCauchy LogUniform; "
+    "add_nbs.training.train: train; add_nbs.training.schedules: TrainingSet Schedule; add_nbs.networks.likelihoods: "
+    + " ".join(name for name in likelihoods.__all__ if inspect.isclass(getattr(likelihoods, name))),
+    "Run the benchmark": "add_nbs: load_uci standard_splits",
+}
 
 
 def escaped(text: str) -> str:
@@ -119,41 +132,18 @@ def read(name: str) -> tuple[ast.Module, dict[str, ast.FunctionDef | ast.ClassDe
     return module, found, f"[{escaped(notebook)}](../nbs/{notebook}.ipynb)"
 
 
-def public_page(groups: list[str]) -> Iterator[str]:
-    """The names that `add_nbs` itself offers."""
-    yield "# Public names\n\n> What `from add_nbs import ...` offers."
-    yield (
-        "The modules behind them are listed by package: " + ", ".join(f"[{g}]({g}.md)" for g in groups) + "."
-    )
-    yield "The names in `add_nbs.nn`, for a torch module of your own, are described under [converted](converted.md)."
-    homes = add_nbs._HOMES | RETURNED
-    for name in sorted(homes, key=lambda name: not homes[name].startswith("estimator")):
-        module, found, notebook = read(homes[name])
-        yield f"## {escaped(name)} {{#{name}}}"
-        yield f"In `add_nbs.{homes[name]}`, and explained in {notebook}."
-        yield from describe(found[name], module)
-
-
-def package_page(group: str, names: list[str]) -> Iterator[str]:
-    """Every public function, class and constant of these modules."""
-    yield "# Top-level modules" if group == "top-level" else f"# add_nbs.{group}"
-    for name in names:
-        module, found, notebook = read(name)
-        summary = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", (ast.get_docstring(module) or "").split("\n\n")[0])
-        yield f"## {escaped(name.removeprefix(group + '.'))} {{#{name}}}"
-        yield f"{escaped(summary)} Explained in {notebook}."
-        listed = next(
-            n.value for n in module.body if isinstance(n, ast.Assign) and "__all__" in ast.unparse(n)
-        )
-        if others := [other for other in ast.literal_eval(listed) if other not in found]:
-            yield (
-                ("Constants and types: " if found else "Names: ")
-                + ", ".join(f"`{other}`" for other in others)
-                + "."
-            )
-        for node in found.values():
-            yield f"### {escaped(node.name)} {{#{name}.{node.name}}}"
-            yield from describe(node, module)
+def public_page() -> Iterator[str]:
+    """The public names, under the job that they serve."""
+    yield "# Public names\n\n> These keep working from one release to the next. Any other name may move."
+    for job, imports in JOBS.items():
+        yield f"## {job}"
+        for source, _, names in (part.partition(": ") for part in imports.split("; ")):
+            for name in names.split():
+                home = getattr(import_module(source), name).__module__
+                module, found, notebook = read(home.removeprefix("add_nbs."))
+                yield f"### {escaped(name)} {{#{name}}}"
+                yield f"`from {source} import {name}`. Explained in {notebook}."
+                yield from describe(found[name], module)
 
 
 def command_page() -> Iterator[str]:
@@ -181,11 +171,5 @@ def command_page() -> Iterator[str]:
 
 def reference_pages() -> dict[str, str]:
     """The text of each page, by its path in the site, in the order of the sidebar."""
-    groups: dict[str, list[str]] = {}
-    for path in sorted(PACKAGE.rglob("[!_]*.py")):
-        parts = path.relative_to(PACKAGE).with_suffix("").parts
-        groups.setdefault(parts[0] if len(parts) > 1 else "top-level", []).append(".".join(parts))
-    order = sorted(groups, key=lambda group: (group == "top-level", group))
-    pages = {"index": public_page(order), "command-line": command_page()}
-    pages |= {group: package_page(group, groups[group]) for group in order}
+    pages = {"index": public_page(), "command-line": command_page()}
     return {f"api/{name}.md": "\n\n".join(paragraphs) + "\n" for name, paragraphs in pages.items()}

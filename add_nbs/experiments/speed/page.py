@@ -37,7 +37,7 @@ def _names(records: Records) -> list[str]:
 def _starred(name: str, records: Records) -> str:
     return name + " †" * any("note" in r for r in records if name_of(r) == name)
 
-# %% ../../../nbs/experiments/speed/08_page.ipynb #e7998d7d
+# %% ../../../nbs/experiments/speed/08_page.ipynb #c72501ee
 def draw(records: Records) -> Figure:
     """The time of a step, for each engine and case."""
     names, sizes = _names(records), list(dict.fromkeys(case_of(r)._replace(models=1) for r in records))
@@ -65,10 +65,20 @@ def draw(records: Records) -> Figure:
             axes.remove()
         note = "† a different step: fixed prior, one draw of the weights per batch"
         legend_below(figure, grid[0, 0], 3, title=note if any("note" in r for r in records) else None)
-        times = step_table(records)["fastest other / fused"].str.strip("*").replace("", "nan").astype(float)
+        times = (
+            step_table(records)
+            .query("network == 'ARD-ADD'")
+            .iloc[:, -1]
+            .str.strip("*")
+            .replace("", "nan")
+            .astype(float)
+        )
         lead = f"{times.min():.1f} to {times.max():.1f} times as fast as the best other"
         headline(
-            figure, f"The compiled step (fused) is {lead}" if times.notna().any() else "The time of one step"
+            figure,
+            f"The compiled step of ARD-ADD (fused) is {lead}"
+            if times.notna().any()
+            else "The time of one step",
         )
     return figure
 
