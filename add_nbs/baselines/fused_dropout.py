@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['FusedDropout']
 
-# %% ../../nbs/baselines/04_fused_dropout.ipynb #b4579454
+# %% ../../nbs/baselines/04_fused_dropout.ipynb #a4173a2f
 from typing import Any
 
 import numpy as np
 
 from .dropout import Dense, DropoutNet
 from ..training.fused.fit import FusedFit, likelihood_gradient, load_batch
-from ..training.schedules import TrainingSet
 from ..training.simd.arrays import adam, product, transpose
 from add_nbs.training.simd.lanes import (
     FLUSH_TINY,
@@ -98,19 +97,15 @@ def _run(fits: Any, layers: Any, first: int, rows: Any, rates: Any, kl_weights: 
         adam(fit, rates[t], step + 1)
     swap_float_mode(mode)
 
-# %% ../../nbs/baselines/04_fused_dropout.ipynb #83dd236b
+# %% ../../nbs/baselines/04_fused_dropout.ipynb #537f38ae
 class FusedDropout(FusedFit):
     """One dropout network in the kernel's layout."""
 
     kernel = staticmethod(_run)
+    classes = DropoutNet, Dense
     transposed = ("weight",)
 
-    @classmethod
-    def supports(cls, net: Any) -> bool:
-        plain = type(net) is DropoutNet and all(type(layer) is Dense for layer in net.layers())
-        return plain and super().supports(net)
-
-    def lay_out(self, net: DropoutNet, data: TrainingSet) -> Records:
+    def lay_out(self, net: DropoutNet) -> Records:
         self.fields |= dict(threshold=net.threshold.item(), boost=1 / (1 - net.rate.item()))
         self.fields |= dict(decay=net.decay.item())
         hidden = [tuple(aligned(2, layer.weight.shape[1], self.batch)) for layer in net.layers()[:-1]]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FusedVMG']
 
-# %% ../../nbs/baselines/05_fused_vmg.ipynb #4898737e
+# %% ../../nbs/baselines/05_fused_vmg.ipynb #8bbfb073
 import math
 from typing import Any
 
@@ -26,7 +26,6 @@ from add_nbs.baselines.vmg import (
     noise_reward,
 )
 from ..training.fused.fit import FusedFit, likelihood_gradient, load_batch
-from ..training.schedules import TrainingSet
 from ..training.simd.arrays import adam, clear, product, transpose
 from add_nbs.training.simd.lanes import (
     FLUSH_TINY,
@@ -75,7 +74,7 @@ def _add_dots(out: Address, stride: int, a: Address, m: int, b: Address, n: int,
                 dot += load(a, i * inner + k) * load(b, j * inner + k)
             put(out, i * stride + j, get(out, i * stride + j) + total(dot))
 
-# %% ../../nbs/baselines/05_fused_vmg.ipynb #ca7831ef
+# %% ../../nbs/baselines/05_fused_vmg.ipynb #902af320
 @part
 def _variances(out: Address, log_sd: Address, mask: Address, n: int) -> tuple[float, float]:
     """Fill `out` with the variances. Returns their sum, and the sum of `log_sd`."""
@@ -98,9 +97,8 @@ def _weight_kl(layer: Record, c: float) -> float:
     for i in range(0, layer.K * layer.Dp, LANES):
         store(layer.d_mu, i, c * t * t * load(layer.mu, i))
     for i in range(0, layer.Dp, LANES):
-        store(
-            layer.d_log_row_sd, i, c * (t * t * sum_V * load(layer.U, i) - layer.K * load(layer.row_mask, i))
-        )
+        pull = t * t * sum_V * load(layer.U, i)
+        store(layer.d_log_row_sd, i, c * (pull - layer.K * load(layer.row_mask, i)))
     for k in range(0, layer.Kp, LANES):
         pull = t * t * sum_U * load(layer.V, k)
         store(layer.d_log_column_sd, k, c * (pull - layer.D * load(layer.column_mask, k)))
@@ -284,15 +282,12 @@ def _pass_down(layer: Record, batch: int, inner: bool) -> None:
                 store(source, k, where(value > 0, scale * (load(source, k) + d_a), 0))
         put(layer.d_log_row_sd, i, get(layer.d_log_row_sd, i) + total(d_u))
 
-# %% ../../nbs/baselines/05_fused_vmg.ipynb #52c7577b
+# %% ../../nbs/baselines/05_fused_vmg.ipynb #eda66c58
 @part
 def _constrain(layer: Record) -> None:
     for which in range(2):
-        put(
-            layer.log_alpha,
-            which,
-            min(max(get(layer.log_alpha, which), LEAST_LOG_ALPHA), layer.log_alpha_max),
-        )
+        held = min(max(get(layer.log_alpha, which), LEAST_LOG_ALPHA), layer.log_alpha_max)
+        put(layer.log_alpha, which, held)
 
 
 @kernel
@@ -316,20 +311,19 @@ def _run(fits: Any, layers: Any, first: int, rows: Any, rates: Any, kl_weights: 
             _constrain(layers[i])
     swap_float_mode(mode)
 
-# %% ../../nbs/baselines/05_fused_vmg.ipynb #3e25a5af
+# %% ../../nbs/baselines/05_fused_vmg.ipynb #1e64a4a5
 class FusedVMG(FusedFit):
     """One matrix Gaussian network in the kernel's layout."""
 
     kernel = staticmethod(_run)
+    classes = VMGNet, VMGLayer
     transposed = ("mu",)
-    per_batch = (True, True, False)
 
     @classmethod
     def supports(cls, net: Any) -> bool:
-        plain = type(net) is VMGNet and all(type(layer) is VMGLayer for layer in net.layers())
-        return plain and net.likelihood.n_outputs == 1 and super().supports(net)
+        return super().supports(net) and net.likelihood.n_outputs == 1
 
-    def lay_out(self, net: VMGNet, data: TrainingSet) -> Records:
+    def lay_out(self, net: VMGNet) -> Records:
         layers: list[dict[str, Any]] = []
         for layer in net.layers():
             layers.append(self._layer(layer, layers[-1]["z"] if layers else self.inputs))

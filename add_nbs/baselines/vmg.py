@@ -212,17 +212,14 @@ class MovingAverage:
         for average, tensor in zip(self.averages, self.tensors, strict=True):
             tensor.copy_(average)
 
-# %% ../../nbs/baselines/03_vmg.ipynb #4a56f12a
+# %% ../../nbs/baselines/03_vmg.ipynb #8f4dfc1c
 def fit_vmg(
     splits: Sequence[Split],
     seeds: int | Sequence[int],
     width: int,
     steps: int,
-    batch_size: int = 128,
     pseudo: int = 10,
-    learning_rate: float = 1e-3,
     device: str | torch.device = "cpu",
-    depth: int = 1,
 ) -> list[VMGNet]:
     """One trained network per split, holding the moving average of its parameters.
 
@@ -232,11 +229,11 @@ def fit_vmg(
     seeds = list(seeds) if isinstance(seeds, Sequence) else [seeds + i for i in range(len(splits))]
     if not len(splits) == len(seeds) > 0:
         raise UserError("Give one seed for each split, and at least one split.")
-    schedule, nets, groups = Schedule(steps, batch_size, learning_rate), [], defaultdict(list)
+    schedule, nets, groups = Schedule(steps, batch_size=128), [], defaultdict(list)
     for split, seed in zip(splits, seeds, strict=True):
         require_count("seed", seed, least=0)
         n_rows, n_in = split.x_train.shape
-        nets.append(VMGNet(n_in, n_rows, width, depth, pseudo, seed=int(seed)))
+        nets.append(VMGNet(n_in, n_rows, width, pseudo=pseudo, seed=int(seed)))
         groups[n_rows, n_in].append((nets[-1], TrainingSet(split.x_train, split.y_train), int(seed)))
     for group in groups.values():
         together, tables, own_seeds = zip(*group, strict=True)

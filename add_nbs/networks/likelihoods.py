@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LOG_2PI', 'LEAST_NOISE', 'DEGREES', 'STUDENT_CONSTANT', 'Likelihood', 'GaussianNoise', 'GammaNoise', 'SeveralNoises',
-           'InputDependentNoise', 'StudentNoise', 'CountNoise', 'Categorical']
+           'InputDependentNoise', 'StudentNoise', 'log_negative_binomial', 'CountNoise', 'Categorical']
 
 # %% ../../nbs/networks/02_likelihoods.ipynb #adf3eb21
 import math
@@ -63,7 +63,7 @@ class GaussianNoise(Likelihood):
     def variance(self, f: Tensor) -> Tensor:
         return self.log_variance.exp()
 
-# %% ../../nbs/networks/02_likelihoods.ipynb #950524d3
+# %% ../../nbs/networks/02_likelihoods.ipynb #2d4a6b63
 class GammaNoise(GaussianNoise):
     """Gaussian noise whose precision has a Gamma(`a`, `b`) prior, for a table of `n_rows` rows."""
 
@@ -80,13 +80,12 @@ class GammaNoise(GaussianNoise):
         return super().log_prob(f, y) + self.log_prob_shift
 
     def kl(self) -> Tensor:
-        rho = self.log_variance[..., 0]
-        return self.kl_shift + self.a * rho + self.b * torch.exp(-rho)
+        return (self.kl_shift + self.a * self.log_variance + self.b * torch.exp(-self.log_variance)).sum(-1)
 
     def extra_repr(self) -> str:
         return f"Gamma({self.a}, {self.b}), shift={self.log_prob_shift:.9g}"
 
-# %% ../../nbs/networks/02_likelihoods.ipynb #95e29e50
+# %% ../../nbs/networks/02_likelihoods.ipynb #0f745d54
 class SeveralNoises(GammaNoise):
     """`GammaNoise` for each of `n_targets` targets."""
 
@@ -108,9 +107,6 @@ class SeveralNoises(GammaNoise):
     def variance(self, f: Tensor) -> Tensor:
         """The noise variance of each target, broadcastable to `f`."""
         return self.log_variance.exp()[..., None, :]
-
-    def kl(self) -> Tensor:
-        return (self.kl_shift + self.a * self.log_variance + self.b * torch.exp(-self.log_variance)).sum(-1)
 
 # %% ../../nbs/networks/02_likelihoods.ipynb #4c20cc2e
 LEAST_NOISE = 1e-8
@@ -145,7 +141,14 @@ class StudentNoise(GaussianNoise):
     def variance(self, f: Tensor) -> Tensor:
         return self.log_variance.exp() * DEGREES / (DEGREES - 2)
 
-# %% ../../nbs/networks/02_likelihoods.ipynb #16aa2a6c
+# %% ../../nbs/networks/02_likelihoods.ipynb #03658370
+def log_negative_binomial(y: Tensor, log_r: Tensor, log_mean: Tensor) -> Tensor:
+    """The log of a count's probability. Give it double precision."""
+    r, log_sum = log_r.exp(), torch.logaddexp(log_r, log_mean)
+    ways = torch.lgamma(y + r) - torch.lgamma(r) - torch.lgamma(y + 1)
+    return ways + r * (log_r - log_sum) + y * (log_mean - log_sum)
+
+
 class CountNoise(GaussianNoise):
     """A negative binomial with mean exp(f + `offset`). `variance` is where 1 / r starts."""
 
@@ -155,10 +158,8 @@ class CountNoise(GaussianNoise):
 
     def log_prob(self, f: Tensor, y: Tensor) -> Tensor:
         self._match(f, y)
-        y, log_r, log_mean = y.double(), -self.log_variance.double(), f[..., 0].double() + self.offset
-        r, log_sum = log_r.exp(), torch.logaddexp(log_r, log_mean)
-        ways = torch.lgamma(y + r) - torch.lgamma(r) - torch.lgamma(y + 1)
-        return (ways + r * (log_r - log_sum) + y * (log_mean - log_sum)).to(f.dtype)
+        log_r, log_mean = -self.log_variance.double(), f[..., 0].double() + self.offset
+        return log_negative_binomial(y.double(), log_r, log_mean).to(f.dtype)
 
     def variance(self, f: Tensor) -> Tensor:
         mean = (f[..., 0] + self.offset).exp()

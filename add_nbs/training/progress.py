@@ -12,19 +12,24 @@ from typing import Any
 
 from tqdm import tqdm
 
-# %% ../../nbs/training/07_progress.ipynb #80434562
+# %% ../../nbs/training/07_progress.ipynb #acce8584
 class _Lines(tqdm):
     SECONDS, due = 60.0, -float("inf")
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
         if msg is None and self.total and time.monotonic() >= self.due:
-            print(f"{self.desc.removesuffix(': ')}: {self.n / self.total:.0%}", file=sys.stderr, flush=True)
+            done = (
+                f"{self.n} of {self.total} fits done" if self.unit == "fit" else f"{self.n / self.total:.0%}"
+            )
+            print(f"{self.desc.removesuffix(': ')}: {done}", file=sys.stderr, flush=True)
             self.due = time.monotonic() + self.SECONDS
         return False  # there is nothing for tqdm to erase
 
 
-def progress_bar(what: str, steps: int, shown: bool) -> tqdm:
-    """A count of steps on standard error, if it is to be `shown`."""
+def progress_bar(what: str | None, total: int, shown: bool, unit: str = "step", done: int = 0) -> tqdm:
+    """A count of steps or of fits on standard error, if it is to be `shown`."""
     shown = shown and sys.stderr is not None
-    options: dict[str, Any] = dict(desc=what, total=steps, unit="step", unit_scale=True, disable=not shown)
-    return _Lines(leave=False, **options) if shown and not sys.stderr.isatty() else tqdm(**options)
+    options: dict[str, Any] = dict(desc=what, total=total, initial=done, unit=unit, disable=not shown)
+    if shown and not sys.stderr.isatty():
+        return _Lines(leave=False, **options)
+    return tqdm(unit_scale=unit == "step", **options)

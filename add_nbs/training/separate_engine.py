@@ -5,17 +5,15 @@
 # %% auto #0
 __all__ = ['stackable', 'SeparateEngine']
 
-# %% ../../nbs/training/03_separate_engine.ipynb #59cdbd45
+# %% ../../nbs/training/03_separate_engine.ipynb #6ca6d08b
 import copy
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from ..fingerprints import derive_seed
-from ..networks.base import BayesianNetwork
-from .schedules import Check, Chunk, TrainingSet, go_on
-from .torch_engine import batch_loss
+from .schedules import Check, Chunk, go_on
+from .torch_engine import Engine, batch_loss
 
 # %% ../../nbs/training/03_separate_engine.ipynb #796d9b6f
 def stackable(net: nn.Module) -> bool:
@@ -26,32 +24,22 @@ def stackable(net: nn.Module) -> bool:
     homes = {kind.__module__ for kind in holders} - {nn.Module.__module__, nn.Sequential.__module__}
     return not any(home.startswith("torch.nn.") for home in homes)
 
-# %% ../../nbs/training/03_separate_engine.ipynb #d916673c
-class SeparateEngine:
-    """Trains a copy of each of `nets` in turn. `finish` copies the results back."""
+# %% ../../nbs/training/03_separate_engine.ipynb #6d871311
+class SeparateEngine(Engine):
+    """Trains a copy of each network in turn."""
 
-    def __init__(
-        self,
-        nets: Sequence[BayesianNetwork],
-        data: Sequence[TrainingSet],
-        seeds: Sequence[int],
-        device: torch.device,
-    ) -> None:
-        self.nets, self.data, self.seeds, self.device = nets, data, seeds, device
-        self.copies = [copy.deepcopy(net).to(device, torch.float32).train() for net in nets]
+    def __post_init__(self) -> None:
+        self.copies = [copy.deepcopy(net).to(self.device, torch.float32).train() for net in self.nets]
         self.optimisers = [torch.optim.Adam(net.parameters()) for net in self.copies]
-
-    @classmethod
-    def supports(cls, net: BayesianNetwork, device: torch.device) -> bool:
-        """Any network, on any device."""
-        return True
 
     @torch.enable_grad()
     def _step(self, i: int, chunk: Chunk, step: int) -> Tensor:
         net, data, optimiser, rows = self.copies[i], self.data[i], self.optimisers[i], chunk.rows[i, step]
         rows = rows[rows >= 0]
         x, y, weights = (torch.as_tensor(a[rows], device=self.device) for a in (data.x, data.y, data.weights))
-        torch.manual_seed(derive_seed(int(self.seeds[i]), chunk.first + step))
+        torch.default_generator.manual_seed(seed := derive_seed(int(self.seeds[i]), chunk.first + step))
+        if x.is_cuda:
+            torch.cuda.default_generators[x.device.index].manual_seed(seed)
         net.em_step()
         share = weights * len(data) / data.size / len(rows)
         loss = batch_loss(net, x, y, share, chunk.kl_weights[step] / data.size, torch.randn_like).sum()
@@ -63,9 +51,8 @@ class SeparateEngine:
         return loss.detach()
 
     def run(self, chunk: Chunk, check: Check = go_on) -> Tensor:
-        """All the steps of a chunk. Returns the losses, (fits, steps)."""
         losses = torch.empty(chunk.rows.shape[:2], device=self.device)
-        with torch.random.fork_rng(range(torch.cuda.device_count()) if self.device.type == "cuda" else []):
+        with torch.random.fork_rng([losses.device.index] if losses.is_cuda else []):
             for step in range(len(chunk.rates)):
                 check()
                 for i in range(len(self.nets)):
@@ -73,6 +60,5 @@ class SeparateEngine:
         return losses
 
     def finish(self) -> None:
-        """Write the current state into the networks that were given."""
         for net, trained in zip(self.nets, self.copies, strict=True):
             net.load_state_dict(trained.state_dict())

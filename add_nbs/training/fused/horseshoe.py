@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FusedHorseshoe']
 
-# %% ../../../nbs/training/fused/03_horseshoe.ipynb #b6021dde
+# %% ../../../nbs/training/fused/03_horseshoe.ipynb #d4c75729
 import math
 from typing import Any
 
@@ -17,7 +17,6 @@ from ...networks.horseshoe import HorseshoeLayer, HorseshoeNet
 from ...networks.likelihoods import LOG_2PI
 from ...priors.horseshoe import B_UNIT, CAP_RATE, CAP_SHAPE
 from .fit import FusedFit, likelihood_gradient, load_batch
-from ..schedules import TrainingSet
 from ..simd.arrays import adam, product, product_over_batch
 from add_nbs.training.simd.lanes import (
     FLUSH_TINY,
@@ -351,7 +350,7 @@ def _run(fits: Any, tables: Any, first: int, rows: Any, rates: Any, kl_weights: 
                 _into_unit_ball(layers[i].h, layers[i].row_mask, layers[i].n_rows, False, -np.inf)
     swap_float_mode(mode)
 
-# %% ../../../nbs/training/fused/03_horseshoe.ipynb #aacb3805
+# %% ../../../nbs/training/fused/03_horseshoe.ipynb #f856e7d8
 def _mask(n: int, length: int) -> np.ndarray:
     return (np.arange(padded(length)) < n).astype(np.float32)
 
@@ -365,17 +364,13 @@ class FusedHorseshoe(FusedFit):
     """One horseshoe network in the kernel's layout."""
 
     kernel = staticmethod(_run)
+    classes = HorseshoeNet, HorseshoeLayer
     transposed = ("weights.mu", "weights.logvar")
 
-    @classmethod
-    def supports(cls, net: Any) -> bool:
-        return type(net) is HorseshoeNet and super().supports(net)
-
-    def lay_out(self, net: HorseshoeNet, data: TrainingSet) -> Any:
+    def lay_out(self, net: HorseshoeNet) -> Any:
         layers = net.layers()
-        self.per_batch = [shared for layer in layers for shared in [True] * len(layer.scales) + [False]]
         inputs = [aligned(2, padded(len(layer.weights.mu)), self.batch) for layer in layers]  # a and d_a
-        self.fields |= {"inputs": inputs[0][0], "draws_per_step": len(self.per_batch)}
+        self.fields |= dict(inputs=inputs[0][0], draws_per_step=sum(len(own.scales) + 1 for own in layers))
         ends = zip(layers, inputs, [*inputs[1:], (self.outputs, self.d_outputs)], strict=True)
         scales = [Records(self._scale(layer, name) for layer in layers) for name in ("tau", "ups", "cap")]
         return _Tables(Records(self._layer(net, *each) for each in ends), *scales)
@@ -389,11 +384,8 @@ class FusedHorseshoe(FusedFit):
         return {
             **self._own(scale, ["mean", "logvar"], length),
             **{field: aligned(length) for field in ("xi", "value", "d_value")},
-            **dict(
-                present=scale is not None,
-                padded=0 if scale is None else padded(length),
-                mask=_mask(length, length),
-            ),
+            **dict(present=scale is not None, padded=0 if scale is None else padded(length)),
+            "mask": _mask(length, length),
             **dict(is_cap=name == "cap", own_entropy=not (name == "tau" and layer.structured)),
             "log_b": math.log(B_UNIT if name == "tau" else layer.b),
         }
@@ -404,11 +396,8 @@ class FusedHorseshoe(FusedFit):
         source[0][D - 1] = 1
         return {
             **dict(n_in=D, n_out=K, n_rows=R, stride=stride, hidden=layer is not net.last, u=1.0, rho=1.0),
-            **dict(
-                matrix_normal=matrix_normal,
-                structured=layer.structured,
-                unit_ball=matrix_normal and net.unit_ball,
-            ),
+            **dict(matrix_normal=matrix_normal, structured=layer.structured),
+            "unit_ball": matrix_normal and net.unit_ball,
             **dict(a=source[0], d_a=source[1], target=target[0], d_target=target[1], var=aligned(K, stride)),
             **dict(mask=_mask(D, R), row_mask=_mask(R, R), unit_mask=_mask(K, K)),
             **self._own(layer.weights, ["mu", "logvar", "log_psi", "h", "log_v"], 1),

@@ -5,17 +5,16 @@
 # %% auto #0
 __all__ = ['FusedResNet']
 
-# %% ../../../nbs/training/fused/01_resnet.ipynb #798dc124
+# %% ../../../nbs/training/fused/01_resnet.ipynb #54fc70b1
 from typing import Any
 
 import numpy as np
 
 from ...networks.base import TINY_VARIANCE
 from ...networks.resnet import BayesLinear, BayesResNet
-from ...priors.hyperpriors import HalfCauchy, InverseGamma, LogUniform
 from ...priors.scales import FACTOR_FLOOR, VARIANCE_FLOOR
 from .fit import FusedFit, likelihood_gradient, load_batch
-from ..schedules import TrainingSet
+from ..kernel_fields import is_plain_resnet, prior_fields
 from ..simd.arrays import adam, clear, picked_product
 from add_nbs.training.simd.lanes import (
     FLUSH_TINY,
@@ -98,7 +97,7 @@ def _em_step(layer: Record) -> None:
             store(layer.lam, i, load(layer.lam, i) / largest)
         store(layer.tau, 0, at_least(load(layer.tau, 0) * largest, FACTOR_FLOOR))
 
-# %% ../../../nbs/training/fused/01_resnet.ipynb #87a38d2b
+# %% ../../../nbs/training/fused/01_resnet.ipynb #7aa48468
 @part
 def _update_prior(layer: Record) -> float:
     """The EM step. Fills `precision` with 1 / v, and returns the layer's KL term."""
@@ -108,9 +107,8 @@ def _update_prior(layer: Record) -> float:
     for i in range(0, layer.stride, LANES):
         v = layer.base_variance * at_least(load(layer.lam, i) * get(layer.tau, 0), VARIANCE_FLOOR)
         store(layer.precision, i, 1 / v)
-        terms += load(layer.mask, i) * (
-            layer.n_out * (log(v) - 1) + layer.base_variance * load(layer.moments, i) / v
-        )
+        term = layer.n_out * (log(v) - 1) + layer.base_variance * load(layer.moments, i) / v
+        terms += load(layer.mask, i) * term
     return 0.5 * (total(terms) - logvars)
 
 # %% ../../../nbs/training/fused/01_resnet.ipynb #509f1959
@@ -256,7 +254,7 @@ def _run(fits: Any, layers: Any, first: int, rows: Any, rates: Any, kl_weights: 
         adam(fit, rates[t], step + 1)
     swap_float_mode(mode)
 
-# %% ../../../nbs/training/fused/01_resnet.ipynb #16b3a90d
+# %% ../../../nbs/training/fused/01_resnet.ipynb #0e51ac53
 class FusedResNet(FusedFit):
     """One residual network in the kernel's layout."""
 
@@ -265,12 +263,9 @@ class FusedResNet(FusedFit):
 
     @classmethod
     def supports(cls, net: Any) -> bool:
-        if type(net) is not BayesResNet or net.activation != "relu" or not super().supports(net):
-            return False
-        known = InverseGamma, HalfCauchy, LogUniform
-        return all(type(layer) is BayesLinear and type(layer.hyperprior) in known for layer in net.layers())
+        return is_plain_resnet(net)
 
-    def lay_out(self, net: BayesResNet, data: TrainingSet) -> Records:
+    def lay_out(self, net: BayesResNet) -> Records:
         streams = aligned(2, len(net.first.writes), self.batch)  # the stream and its derivative
         self.fields |= {"streams": streams, "n_streams": streams.size}
         sources = [(self.inputs, self.inputs)] + [tuple(streams)] * net.depth
@@ -284,10 +279,10 @@ class FusedResNet(FusedFit):
         )
 
     def _layer(self, layer: BayesLinear, source: Any, target: Any, hidden: bool) -> dict[str, Any]:
-        (n_in, n_out), hyperprior = layer.mu.shape, layer.hyperprior
+        n_in, n_out = layer.mu.shape
         stride = padded(n_in)
         return {
-            **dict(n_in=n_in, n_out=n_out, stride=stride, hidden=hidden, base_variance=layer.base_variance),
+            **dict(n_in=n_in, n_out=n_out, stride=stride, hidden=hidden),
             **dict(source=source[0], d_source=source[1], target=target[0], d_target=target[1]),
             **self.learned(layer, "mu", "logvar", "bias"),
             **self.mirrored(layer, "lam", "tau", "offset"),
@@ -298,9 +293,5 @@ class FusedResNet(FusedFit):
             **{name: aligned(stride) for name in ("moments", "precision")},
             "var": aligned(n_out, stride),
             "mask": (np.arange(stride) < n_in).astype(np.float32),
-            "learns_lam": layer.prior in ("ard", "ard-add"),
-            "learns_tau": layer.prior in ("add", "ard-add"),
-            "rescales": layer.prior == "ard-add" and isinstance(hyperprior, LogUniform),
-            **{name: getattr(hyperprior, name, 0.0) for name in ("alpha", "beta")},
-            "eta2": getattr(hyperprior, "eta", 0.0) ** 2,
+            **prior_fields(layer),
         }

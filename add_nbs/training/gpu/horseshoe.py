@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train_horseshoes']
 
-# %% ../../../nbs/training/gpu/06_horseshoe.ipynb #e3b9529c
+# %% ../../../nbs/training/gpu/06_horseshoe.ipynb #d57dd417
 import math
 from typing import Any
 
@@ -14,10 +14,9 @@ import triton.language as tl
 
 from ...networks.families import LEAST_LOG_PSI
 from ...priors.horseshoe import B_UNIT, CAP_RATE, CAP_SHAPE
-from .losses import LOG_2PI, adam, likelihood, read_order
-from .streams import load_batch, noise
+from .losses import LOG_2PI, read_order, take_step
+from .streams import noise
 from add_nbs.training.gpu.tiles import (
-    NARROW,
     RECORD,
     WIDE,
     array,
@@ -25,10 +24,11 @@ from add_nbs.training.gpu.tiles import (
     extent,
     field,
     gradient,
-    input_slopes,
     inputs,
     moments,
     number,
+    real_cells,
+    through_inputs,
     weight_slopes,
 )
 
@@ -124,14 +124,10 @@ def _forward(
                 z = tl.maximum(z, 0.0)
             tl.store(array(layer, "target") + cells, z * tl.load(array(layer, "s") + c)[None, :])
 
-# %% ../../../nbs/training/gpu/06_horseshoe.ipynb #eb722515
-_CAP_SHAPE, _CAP_RATE, _LOG_B_UNIT = (
-    tl.constexpr(CAP_SHAPE),
-    tl.constexpr(CAP_RATE),
-    tl.constexpr(math.log(B_UNIT)),
-)
+# %% ../../../nbs/training/gpu/06_horseshoe.ipynb #34a68ac5
+_CAP_SHAPE, _CAP_RATE = tl.constexpr(CAP_SHAPE), tl.constexpr(CAP_RATE)
 _CAP_CONSTANT = tl.constexpr(CAP_SHAPE * math.log(CAP_RATE) - math.lgamma(CAP_SHAPE) + math.log(2))
-_LOG_2_OVER_PI = tl.constexpr(math.log(2 / math.pi))
+_LOG_2_OVER_PI, _LOG_B_UNIT = tl.constexpr(math.log(2 / math.pi)), tl.constexpr(math.log(B_UNIT))
 
 
 @triton.jit
@@ -167,17 +163,14 @@ def _shared_scale(
 ) -> Any:
     kl = 0.0
     if field(layer, MEAN) != 0:
-        m, logvar, xi = (
-            tl.load(array(layer, MEAN)),
-            tl.load(array(layer, LOGVAR)),
-            tl.load(array(layer, "scalar_xi") + CAP),
-        )
+        m, logvar = tl.load(array(layer, MEAN)), tl.load(array(layer, LOGVAR))
+        xi = tl.load(array(layer, "scalar_xi") + CAP)
         kl, d_m, d_logvar = _scale_slopes(m, logvar, xi, d_value, k, number(layer, "log_b"), 1.0, CAP)
         tl.store(gradient(layer, MEAN), d_m)
         tl.store(gradient(layer, LOGVAR), d_logvar)
     return kl
 
-# %% ../../../nbs/training/gpu/06_horseshoe.ipynb #7c00688f
+# %% ../../../nbs/training/gpu/06_horseshoe.ipynb #a9701d6e
 @triton.jit
 def _unit_slopes(layer: tl.tensor, c: tl.tensor, B: tl.constexpr) -> Any:
     d_log_s = tl.full((c.shape[0],), 0, tl.float32)
@@ -215,11 +208,8 @@ def _through_units(layer: tl.tensor, k: tl.tensor, B: tl.constexpr, C: tl.conste
         d_lean += tl.sum(d_g * tl.sqrt(v) * xi)
         d_log_v = d_rho_v * rho * v + 0.5 * d_g * tl.load(array(layer, "g") + c)
         if field(layer, "tau_mean") != 0:
-            m, logvar, mask = (
-                tl.load(array(layer, "tau_mean") + c),
-                _tau_logvar(layer, c, u),
-                tl.load(array(layer, "column_mask") + c),
-            )
+            m, logvar = tl.load(array(layer, "tau_mean") + c), _tau_logvar(layer, c, u)
+            mask = tl.load(array(layer, "column_mask") + c)
             terms, d_m, d_logvar = _scale_slopes(
                 m, logvar, xi, d_log_s * omega, k, _LOG_B_UNIT, 1.0 - structured, 0
             )
@@ -236,7 +226,7 @@ def _through_units(layer: tl.tensor, k: tl.tensor, B: tl.constexpr, C: tl.conste
     d_log_u -= d_rho * rho + 0.5 * d_lean * lean
     return kl, (d_rho + d_log_u) * rho, (d_lean + 2 * d_log_u * lean) / tl.sqrt(u)
 
-# %% ../../../nbs/training/gpu/06_horseshoe.ipynb #5b04ba97
+# %% ../../../nbs/training/gpu/06_horseshoe.ipynb #f1e05bc4
 @triton.jit
 def _through_weights(
     layer: tl.tensor, k: tl.tensor, B: tl.constexpr, R: tl.constexpr, C: tl.constexpr
@@ -247,10 +237,7 @@ def _through_weights(
             r, c = first_row + tl.arange(0, R), first + tl.arange(0, C)
             d_mu, d_var = weight_slopes(layer, r, c, B)
             cells = r[:, None] * width + c[None, :]
-            real = (
-                tl.load(array(layer, "row_mask") + r)[:, None]
-                * tl.load(array(layer, "column_mask") + c)[None, :]
-            )
+            real = real_cells(layer, r, c)
             mu, var = tl.load(array(layer, "mu") + cells), tl.load(array(layer, "var") + cells)
             tl.store(gradient(layer, "mu") + cells, real * (d_mu + k * mu))
             terms = mu * mu
@@ -279,7 +266,7 @@ def _through_p(layer: tl.tensor, B: tl.constexpr, C: tl.constexpr) -> None:
             d_p += tl.sum(slopes, 1)
         tl.store(array(layer, "d_p") + b, d_p)
 
-# %% ../../../nbs/training/gpu/06_horseshoe.ipynb #ea928c15
+# %% ../../../nbs/training/gpu/06_horseshoe.ipynb #374525e2
 @triton.jit
 def _through_ties(
     layer: tl.tensor,
@@ -290,12 +277,8 @@ def _through_ties(
     R: tl.constexpr,
     C: tl.constexpr,
 ) -> Any:
-    D, K, height, width = (
-        count(layer, "n_in"),
-        count(layer, "n_out"),
-        extent(layer, "height"),
-        extent(layer, "width"),
-    )
+    D, K = count(layer, "n_in"), count(layer, "n_out")
+    height, width = extent(layer, "height"), extent(layer, "width")
     n, T, Q, sum_v, logs = D + count(layer, "structured"), 0.0, 0.0, 0.0, 0.0
     for first_row in range(0, height, R):
         r = first_row + tl.arange(0, R)
@@ -331,18 +314,6 @@ def _through_ties(
 
 
 @triton.jit
-def _through_inputs(layer: tl.tensor, B: tl.constexpr, R: tl.constexpr, C: tl.constexpr) -> None:
-    height = extent(layer, "height")
-    for first_row in range(0, extent(layer, "padded_batch"), B):
-        for first in range(0, height, R):
-            b, r = first_row + tl.arange(0, B), first + tl.arange(0, R)
-            slope = input_slopes(layer, b, r, C)
-            if count(layer, "tied") > 0:
-                slope += tl.load(array(layer, "d_p") + b)[:, None] * tl.load(array(layer, "h") + r)[None, :]
-            tl.store(array(layer, "d_source") + b[:, None] * height + r[None, :], slope)
-
-
-@triton.jit
 def _backward(layer: tl.tensor, k: tl.tensor, B: tl.constexpr, R: tl.constexpr, C: tl.constexpr) -> Any:
     tl.debug_barrier()  # the gradient for this layer's outputs is complete
     kl, d_psi_nu, d_h_nu = _through_units(layer, k, B, C)
@@ -354,7 +325,7 @@ def _backward(layer: tl.tensor, k: tl.tensor, B: tl.constexpr, R: tl.constexpr, 
             tl.debug_barrier()  # d_p and d_tied are summed along the other axis
             kl += _through_ties(layer, k, d_psi_nu, d_h_nu, B, R, C)
     if R == WIDE:
-        _through_inputs(layer, B, R, C)
+        through_inputs(layer, B, R, C)
     return k * kl
 
 # %% ../../../nbs/training/gpu/06_horseshoe.ipynb #ad38221d
@@ -375,40 +346,14 @@ def _into_unit_ball(values: tl.tensor, n: tl.tensor, least: tl.tensor, LOGARITHM
         tl.debug_barrier()  # all have read the old numbers, before any is overwritten
         tl.store(values + i, tl.maximum(x - tl.log(length), least) if LOGARITHMS else x / length, i < n)
 
-# %% ../../../nbs/training/gpu/06_horseshoe.ipynb #8958d973
+# %% ../../../nbs/training/gpu/06_horseshoe.ipynb #44f10cc6
 @triton.jit
 def train_horseshoes(orders: tl.tensor, B: tl.constexpr) -> None:
     """Each program takes some steps with one horseshoe network."""
     fit, done, steps, plan, losses = read_order(orders)
-    layers = count(fit, "layers")
-    first, last = fit + RECORD, fit + layers * RECORD
     for t in range(steps):
-        step, k = done + t, tl.load(plan + 3 * t + 2) / number(fit, "size")
-        load_batch(fit, step, B)
-        _draw_scales(fit, first, step, NARROW, WIDE)
-        for i in range(2, layers):
-            _draw_scales(fit, fit + i * RECORD, step, WIDE, WIDE)
-        _draw_scales(fit, last, step, WIDE, NARROW)
-        tl.debug_barrier()  # the batch, the scales and the variances are stored
-
-        _forward(fit, first, step, B, NARROW, WIDE)
-        for i in range(2, layers):
-            tl.debug_barrier()  # this layer's inputs are complete
-            _forward(fit, fit + i * RECORD, step, B, WIDE, WIDE)
-        tl.debug_barrier()  # and the last layer's
-        _forward(fit, last, step, B, WIDE, NARROW)
-        tl.debug_barrier()  # and the outputs
-
-        loss = likelihood(fit, last, k, B)
-        loss += _backward(last, k, B, WIDE, NARROW)
-        for i in range(2, layers):
-            loss += _backward(last - (i - 1) * RECORD, k, B, WIDE, WIDE)
-        loss += _backward(first, k, B, NARROW, WIDE)
-        tl.store(losses + t, loss)
-        tl.debug_barrier()  # every gradient is stored
-
-        adam(fit, tl.load(plan + 3 * t), tl.load(plan + 3 * t + 1))
-        for i in range(1, layers):
+        tl.store(losses + t, take_step(fit, done + t, plan + 3 * t, B, _draw_scales, _forward, _backward))
+        for i in range(1, count(fit, "layers")):
             layer = fit + i * RECORD
             if count(layer, "unit_ball") > 0:
                 tl.debug_barrier()  # the lengths are those of Adam's new numbers

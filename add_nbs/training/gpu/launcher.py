@@ -63,7 +63,7 @@ def _wait(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
 
-# %% ../../../nbs/training/gpu/07_launcher.ipynb #44ebce16
+# %% ../../../nbs/training/gpu/07_launcher.ipynb #f5e5ebab
 SLICE = 0.25  # seconds
 
 
@@ -93,11 +93,10 @@ class Launcher:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.waiting, self.turn = device, list[_Order](), threading.Lock()
-        self.at_once = (
-            torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
-        )
+        on_gpu = device.type == "cuda"
+        self.at_once = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1
         self.room = max(64, 2 * self.at_once)
-        self.pace = dict.fromkeys(GPU_KERNELS, 1e7 if device.type == "cuda" else 1e5)  # work in one slice
+        self.pace = dict.fromkeys(GPU_KERNELS, 1e7 if on_gpu else 1e5)  # work in one slice
         self.log: deque[tuple[str, int, int]] = deque(maxlen=10_000)
 
     def run(self, fits: Resident, chunk: Chunk, check: Check = go_on) -> tuple[np.ndarray, float]:
@@ -141,10 +140,8 @@ class Launcher:
             return
         budget = self.pace[kernel] / -(-len(chosen) // self.at_once)
         steps = [int(np.clip(budget // order.pack.work, 1, order.left)) for order in chosen]
-        works, start = (
-            [n * order.pack.work for n, order in zip(steps, chosen, strict=True)],
-            time.perf_counter(),
-        )
+        works = [n * order.pack.work for n, order in zip(steps, chosen, strict=True)]
+        start = time.perf_counter()
         try:
             launch(kernel, [order.row(n) for n, order in zip(steps, chosen, strict=True)], self.device)
         except BaseException as error:  # nobody knows how far they got
@@ -153,9 +150,7 @@ class Launcher:
                 order.ended.set()
             raise
         seconds = time.perf_counter() - start
-        self.pace[kernel] = min(
-            4 * self.pace[kernel], self.pace[kernel] * max(works) / budget * SLICE / seconds
-        )
+        self.pace[kernel] *= min(4, max(works) / budget * SLICE / seconds)
         self.log.append((kernel, len(chosen), sum(steps)))
         for order, n, work in zip(chosen, steps, works, strict=True):
             order.done, order.seconds = order.done + n, order.seconds + seconds * work / sum(works)

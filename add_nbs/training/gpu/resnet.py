@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train_resnets']
 
-# %% ../../../nbs/training/gpu/05_resnet.ipynb #00d3c7b7
+# %% ../../../nbs/training/gpu/05_resnet.ipynb #d0b0257d
 from typing import Any
 
 import triton
@@ -13,19 +13,18 @@ import triton.language as tl
 
 from ...networks.base import TINY_VARIANCE
 from ...priors.scales import FACTOR_FLOOR, VARIANCE_FLOOR
-from .losses import adam, likelihood, read_order
-from .streams import load_batch, noise
+from .losses import read_order, take_step
+from .streams import noise
 from add_nbs.training.gpu.tiles import (
-    NARROW,
-    RECORD,
     WIDE,
     array,
     count,
     extent,
     gradient,
-    input_slopes,
     moments,
     number,
+    real_cells,
+    through_inputs,
     weight_slopes,
 )
 
@@ -45,9 +44,9 @@ def _best_variance(layer: tl.tensor, M: tl.tensor, D: tl.tensor) -> Any:
         best = (tl.abs(B) - B) / (2 * D + 4) + 2 * eta2 * m / (r + tl.abs(b))
     return tl.maximum(best, _FACTOR_FLOOR)
 
-# %% ../../../nbs/training/gpu/05_resnet.ipynb #9ce1396f
+# %% ../../../nbs/training/gpu/05_resnet.ipynb #9f9bd4ff
 @triton.jit
-def _em_step(layer: tl.tensor, R: tl.constexpr, C: tl.constexpr) -> None:
+def _em_step(fit: tl.tensor, layer: tl.tensor, step: tl.tensor, R: tl.constexpr, C: tl.constexpr) -> None:
     width, n_out, tau = extent(layer, "width"), count(layer, "n_out"), tl.load(array(layer, "tau"))
     total, largest = 0.0, 0.0
     for first_row in range(0, extent(layer, "height"), R):
@@ -111,7 +110,7 @@ def _through_units(layer: tl.tensor, B: tl.constexpr, C: tl.constexpr) -> None:
             d_bias += tl.sum(g, 0)
         tl.store(gradient(layer, "bias") + c, d_bias)
 
-# %% ../../../nbs/training/gpu/05_resnet.ipynb #7edce5df
+# %% ../../../nbs/training/gpu/05_resnet.ipynb #ff9c7721
 @triton.jit
 def _through_weights(
     layer: tl.tensor, kl_scale: tl.tensor, B: tl.constexpr, R: tl.constexpr, C: tl.constexpr
@@ -127,29 +126,13 @@ def _through_weights(
             c = first + tl.arange(0, C)
             d_mu, d_var = weight_slopes(layer, r, c, B)
             cells = r[:, None] * width + c[None, :]
-            real = (
-                tl.load(array(layer, "row_mask") + r)[:, None]
-                * tl.load(array(layer, "column_mask") + c)[None, :]
-            )
+            real = real_cells(layer, r, c)
             mu, var = tl.load(array(layer, "mu") + cells), tl.load(array(layer, "var") + cells)
             tl.store(gradient(layer, "mu") + cells, real * (d_mu + kl_scale * mu / p))
             tl.store(gradient(layer, "logvar") + cells, var * d_var + 0.5 * kl_scale * (var / p - real))
-            kl += tl.sum(
-                real * (tl.log(p) - tl.load(array(layer, "logvar") + cells) + (mu * mu + var) / p - 1)
-            )
+            logvar = tl.load(array(layer, "logvar") + cells)
+            kl += tl.sum(real * (tl.log(p) - logvar + (mu * mu + var) / p - 1))
     return 0.5 * kl_scale * kl
-
-
-@triton.jit
-def _through_inputs(layer: tl.tensor, B: tl.constexpr, R: tl.constexpr, C: tl.constexpr) -> None:
-    height = extent(layer, "height")
-    for first_row in range(0, extent(layer, "padded_batch"), B):
-        for first in range(0, height, R):
-            b, r = first_row + tl.arange(0, B), first + tl.arange(0, R)
-            cells, slope = b[:, None] * height + r[None, :], input_slopes(layer, b, r, C)
-            if count(layer, "skip") > 0:
-                slope += tl.load(array(layer, "d_target") + cells)
-            tl.store(array(layer, "d_source") + cells, slope)
 
 
 @triton.jit
@@ -160,40 +143,14 @@ def _backward(
     _through_units(layer, B, C)
     tl.debug_barrier()  # so are G and H, which the products read in other tiles
     if R == WIDE:  # the first layer, whose tiles are narrow, has nobody to pass a gradient to
-        _through_inputs(layer, B, R, C)
+        through_inputs(layer, B, R, C)
     return _through_weights(layer, kl_scale, B, R, C)
 
-# %% ../../../nbs/training/gpu/05_resnet.ipynb #86d1a22f
+# %% ../../../nbs/training/gpu/05_resnet.ipynb #270cea4b
 @triton.jit
 def train_resnets(orders: tl.tensor, B: tl.constexpr) -> None:
     """Each program takes some steps with one residual network."""
     fit, done, steps, plan, losses = read_order(orders)
-    layers = count(fit, "layers")
-    first, last = fit + RECORD, fit + layers * RECORD
     for t in range(steps):
-        step, kl_scale = done + t, tl.load(plan + 3 * t + 2) / number(fit, "size")
-        load_batch(fit, step, B)
-        _em_step(first, NARROW, WIDE)
-        for i in range(2, layers):
-            _em_step(fit + i * RECORD, WIDE, WIDE)
-        _em_step(last, WIDE, NARROW)
-        tl.debug_barrier()  # the batch and the variances are stored
-
-        _forward(fit, first, step, B, NARROW, WIDE)
-        for i in range(2, layers):
-            tl.debug_barrier()  # this block's inputs are complete
-            _forward(fit, fit + i * RECORD, step, B, WIDE, WIDE)
-        tl.debug_barrier()  # and the last layer's
-        _forward(fit, last, step, B, WIDE, NARROW)
-        tl.debug_barrier()  # and the outputs
-
-        loss = likelihood(fit, last, kl_scale, B)
-        loss += _backward(last, kl_scale, B, WIDE, NARROW)
-        for i in range(2, layers):
-            loss += _backward(last - (i - 1) * RECORD, kl_scale, B, WIDE, WIDE)
-        loss += _backward(first, kl_scale, B, NARROW, WIDE)
-        tl.store(losses + t, loss)
-        tl.debug_barrier()  # every gradient is stored
-
-        adam(fit, tl.load(plan + 3 * t), tl.load(plan + 3 * t + 1))
+        tl.store(losses + t, take_step(fit, done + t, plan + 3 * t, B, _em_step, _forward, _backward))
         tl.debug_barrier()  # the next step reads the new weights

@@ -55,7 +55,7 @@ def _batch_rows(fit: tl.tensor, step: tl.tensor, b: tl.tensor) -> Any:
         rows = tl.where(rows < n, rows, _permuted(rows, side, key))
     return tl.where(b < size, rows, -1), size
 
-# %% ../../../nbs/training/gpu/03_streams.ipynb #567de2bf
+# %% ../../../nbs/training/gpu/03_streams.ipynb #6adc7aa2
 @triton.jit
 def load_batch(fit: tl.tensor, step: tl.tensor, B: tl.constexpr) -> None:
     """Fill the first layer's inputs, and the fit's `targets` and `share`."""
@@ -72,9 +72,8 @@ def load_batch(fit: tl.tensor, step: tl.tensor, B: tl.constexpr) -> None:
         for k in range(n_targets):
             y = tl.load(array(fit, "y") + rows * n_targets + k, present, 0.0)
             tl.store(array(fit, "targets") + k * padded + b, y)
-        weights = tl.load(array(fit, "weights") + rows, present, 0.0) * (
-            count(fit, "rows") / number(fit, "size")
-        )
+        weights = tl.load(array(fit, "weights") + rows, present, 0.0)
+        weights *= count(fit, "rows") / number(fit, "size")
         tl.store(array(fit, "share") + b, weights / size)
 
 # %% ../../../nbs/training/gpu/03_streams.ipynb #0423da0e

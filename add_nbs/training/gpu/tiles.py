@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FIELDS', 'RECORD', 'WIDE', 'NARROW', 'FLAT', 'field', 'count', 'extent', 'number', 'array', 'gradient', 'inputs',
-           'moments', 'weight_slopes', 'input_slopes']
+           'moments', 'weight_slopes', 'real_cells', 'through_inputs']
 
 # %% ../../../nbs/training/gpu/02_tiles.ipynb #7f755b52
 from typing import Any
@@ -59,7 +59,7 @@ def gradient(record: tl.tensor, name: tl.constexpr) -> Any:
     """A pointer to the gradient of a learned array."""
     return array(record, name) + extent(record, "length")
 
-# %% ../../../nbs/training/gpu/02_tiles.ipynb #5e3285ec
+# %% ../../../nbs/training/gpu/02_tiles.ipynb #5dc37ecc
 @triton.jit
 def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> Any:
     return tl.dot(left, right, total, input_precision="tf32x3")
@@ -101,7 +101,7 @@ def weight_slopes(layer: tl.tensor, r: tl.tensor, c: tl.tensor, B: tl.constexpr)
 
 
 @triton.jit
-def input_slopes(layer: tl.tensor, b: tl.tensor, r: tl.tensor, C: tl.constexpr) -> Any:
+def _input_slopes(layer: tl.tensor, b: tl.tensor, r: tl.tensor, C: tl.constexpr) -> Any:
     """A tile of the gradient for A."""
     g, h, width = array(layer, "d_mean"), array(layer, "d_var"), extent(layer, "width")
     mu, var = array(layer, "mu"), array(layer, "var")
@@ -113,3 +113,24 @@ def input_slopes(layer: tl.tensor, b: tl.tensor, r: tl.tensor, C: tl.constexpr) 
         through_mean = _dot(tl.load(g + cells), tl.load(mu + turned), through_mean)
         through_var = _dot(tl.load(h + cells), tl.load(var + turned), through_var)
     return through_mean + 2 * inputs(layer, b, r) * through_var
+
+# %% ../../../nbs/training/gpu/02_tiles.ipynb #2e9eacfc
+@triton.jit
+def real_cells(layer: tl.tensor, r: tl.tensor, c: tl.tensor) -> Any:
+    """A tile that is 1 for a weight, and 0 for padding."""
+    return tl.load(array(layer, "row_mask") + r)[:, None] * tl.load(array(layer, "column_mask") + c)[None, :]
+
+
+@triton.jit
+def through_inputs(layer: tl.tensor, B: tl.constexpr, R: tl.constexpr, C: tl.constexpr) -> None:
+    """Write the whole gradient for a layer's inputs."""
+    height = extent(layer, "height")
+    for first_row in range(0, extent(layer, "padded_batch"), B):
+        for first in range(0, height, R):
+            b, r = first_row + tl.arange(0, B), first + tl.arange(0, R)
+            cells, slope = b[:, None] * height + r[None, :], _input_slopes(layer, b, r, C)
+            if count(layer, "skip") > 0:
+                slope += tl.load(array(layer, "d_target") + cells)
+            if count(layer, "tied") > 0:
+                slope += tl.load(array(layer, "d_p") + b)[:, None] * tl.load(array(layer, "h") + r)[None, :]
+            tl.store(array(layer, "d_source") + cells, slope)

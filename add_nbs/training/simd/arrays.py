@@ -163,7 +163,7 @@ def product(c: Address, a: Address, down: int, across: int, b: Address, m: int, 
     else:
         picked_product(c, matrix, None, b, np.int64(m), np.int64(inner), n)
 
-# %% ../../../nbs/training/simd/03_arrays.ipynb #dc2423c0
+# %% ../../../nbs/training/simd/03_arrays.ipynb #37c393b9
 @intrinsic
 def _transpose_block(_: Any, out: Any, out_width: Any, source: Any, source_width: Any, last: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -192,9 +192,8 @@ def transpose_piece(out: Address, out_down: int, source: Address, down: int, m: 
     """Transpose `m` rows and `n` columns of one matrix into another. It writes whole blocks of 8 by 8."""
     for i in range(0, m, 8):
         for j in range(0, n, 8):
-            _transpose_block(
-                out + 4 * (j * out_down + i), out_down, source + 4 * (i * down + j), down, m - 1 - i
-            )
+            block = source + 4 * (i * down + j)
+            _transpose_block(out + 4 * (j * out_down + i), out_down, block, down, m - 1 - i)
 
 
 @inlined
