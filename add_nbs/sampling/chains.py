@@ -6,11 +6,12 @@
 __all__ = ['HELD', 'BATCH_SWEEP', 'SEARCH', 'HEATING', 'HOLD', 'LATER', 'LOWEST', 'SWEEP', 'MEMORY', 'PACES', 'LIMIT', 'ROUNDS',
            'WARM_UP', 'POOLING', 'MOST_UNDONE', 'FREE', 'Plan', 'sample', 'diagnose']
 
-# %% ../../nbs/sampling/09_chains.ipynb #f9623cbe
+# %% ../../nbs/sampling/09_chains.ipynb #af584e46
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from .likelihoods import LOG_SCALE_OFFSET
 from .minibatches import BatchOrders, Tiling, batch_sweeps, coin_words
 from .model import Model
 from .steps import Chains, Orders, Posterior, Seen, exact_sweeps
-from ..training.schedules import Batches, Check, TrainingSet, go_on
+from ..training.schedules import Batches, Check, TrainingSet
 from ..training.threads import side_by_side
 
 # %% ../../nbs/sampling/09_chains.ipynb #403ce6a5
@@ -92,21 +93,22 @@ def _tails(model: Model, data: TrainingSet, theta: np.ndarray) -> np.ndarray:
     few = max(2, residuals.shape[1] // 200)
     return np.c_[residuals[:, :few].mean(1), residuals[:, -few:].mean(1)]
 
-# %% ../../nbs/sampling/09_chains.ipynb #9580f28e
+# %% ../../nbs/sampling/09_chains.ipynb #50f074c9
 _WORK_BETWEEN_CHECKS = 2**30  # weights, times rows, times steps
 
 
+@dataclass
 class _Run:
-    def __init__(
-        self,
-        model: Model,
-        data: TrainingSet,
-        plan: Plan,
-        seeds: Sequence[int],
-        start: np.ndarray | None,
-        tell: Callable,
-    ) -> None:
-        self.model, self.data, self.plan, self.seeds, self.tell = model, data, plan, seeds, tell
+    model: Model
+    data: TrainingSet
+    plan: Plan
+    seeds: Sequence[int]
+    start: np.ndarray | None
+    watch: Callable[[int], object]
+    check: Check
+
+    def __post_init__(self) -> None:
+        model, data, plan, seeds, start = self.model, self.data, self.plan, self.seeds, self.start
         if plan.fused:
             fused = Fused(model, data)
             self.batch_sweeps, self.exact_sweeps = fused.batch_sweeps, fused.exact_sweeps
@@ -117,9 +119,8 @@ class _Run:
         self.shapes = tree.posterior_shapes(np.bincount(node, minlength=len(tree.shape)))
         self.afresh = start is None
         values = _first_values(model, data) if self.afresh else tree.start
-        theta = np.array(
-            [_first_weights(model, values, rng) for rng in self.streams] if start is None else start, "f4"
-        )
+        firsts = [_first_weights(model, values, rng) for rng in self.streams] if start is None else start
+        theta = np.array(firsts, "f4")
         self.held = model.groups.shaping if self.afresh else len(values)  # the first node that is held
         self.chains = Chains(theta, 0 * theta, np.array([values] * len(seeds), "f4"), 0 * theta)
 
@@ -134,18 +135,17 @@ class _Run:
     def free_the_noise(self) -> None:
         chains, start = self.chains, self.model.groups.tree.start
         if self.held < len(start) and self.model.likelihood.name == "mixture":
-            chains.theta[:, [-6, -3]] = _tails(
-                self.model, self.data, chains.theta
-            )  # the biases of the shifts
+            chains.theta[:, [-6, -3]] = _tails(self.model, self.data, chains.theta)  # the shifts' biases
         chains.values[:, self.held :], self.held = start[self.held :], len(start)
 
     def stretches(self, sweeps: int, length: int, rows: int) -> Iterator[slice]:
         most = max(1, _WORK_BETWEEN_CHECKS // (self.model.network.size * max(rows, 128) * length))
         for start in range(0, sweeps, most):
             yield slice(start, end := min(sweeps, start + most))
-            self.tell((end - start) * length * len(self.seeds))
+            self.check()
+            self.watch((end - start) * length * len(self.seeds))
 
-# %% ../../nbs/sampling/09_chains.ipynb #0555f34a
+# %% ../../nbs/sampling/09_chains.ipynb #4d1f5329
 BATCH_SWEEP, SEARCH = 50, 0.4  # the steps in a sweep, and the first cycle's share of the sweeps
 HEATING, HOLD = 0.2, 0.25  # shares of the first cycle
 LATER, LOWEST = 0.5, 0.1  # shares of the rate
@@ -153,21 +153,15 @@ LATER, LOWEST = 0.5, 0.1  # shares of the rate
 
 def _on_batches(run: _Run) -> list[np.ndarray]:
     plan, words = run.plan, coin_words(len(run.model.network.filled))
-    length, tiling = (
-        int(np.clip(plan.steps // 100, 1, BATCH_SWEEP)),
-        Tiling.of(len(run.data), plan.batch_size),
-    )
+    length = int(np.clip(plan.steps // 100, 1, BATCH_SWEEP))
+    tiling = Tiling.of(len(run.data), plan.batch_size)
     sweeps, picks = plan.steps // length, [Batches(tiling.tiles, 1, seed) for seed in run.seeds]
     search, thetas, done = sweeps if plan.exact_steps else int(SEARCH * sweeps), [], 0
     for number, cycle in enumerate([search, *_split(sweeps - search, plan.draws)]):
         share, starting = (np.arange(cycle) + 1) / max(cycle, 1), run.afresh and number == 0
-        rates = (
-            plan.rate * (LATER if number else 1) * (LOWEST + (1 - LOWEST) * (1 + np.cos(np.pi * share)) / 2)
-        )
-        heats, learns = (
-            np.minimum(share / HEATING + (not starting), 1),
-            (share > HOLD) | (not starting),
-        )
+        cosine = LOWEST + (1 - LOWEST) * (1 + np.cos(np.pi * share)) / 2
+        rates = plan.rate * (LATER if number else 1) * cosine
+        heats, learns = np.minimum(share / HEATING + (not starting), 1), (share > HOLD) | (not starting)
         for at in run.stretches(cycle, length, plan.batch_size):
             n = at.stop - at.start
             tiles = np.stack([own.take(n * length * tiling.picked).reshape(n, length, -1) for own in picks])
@@ -202,7 +196,7 @@ def _advance(run: _Run, sweeps: int, length: int, size: np.ndarray) -> Seen:
         seen.append(run.exact_sweeps(run.chains, Orders(noise, run.gammas(n), sizes, length, limit)))
     return Seen(*(np.sum(kind, 0) for kind in zip(*seen, strict=True)))
 
-# %% ../../nbs/sampling/09_chains.ipynb #ece247fe
+# %% ../../nbs/sampling/09_chains.ipynb #92528065
 ROUNDS, WARM_UP = 40, 0.3  # of the warm-up, and its share of the sweeps
 POOLING = 0.3  # the layer's share in a weight's curvature
 MOST_UNDONE = 0.8
@@ -229,38 +223,25 @@ def _on_all_rows(run: _Run) -> list[np.ndarray]:
         seen, gain = _advance(run, n, length, size), min(1, 10 / (number + 1))
         size = size * np.clip((plan.energy * d * n / (seen.errors + 1e-20)) ** (1 / 6), 0.5, 1.5) ** gain
         kept = (n - seen.undone)[:, None]
-        chains.curvature += (
-            gain / 2 * (kept > 0) * (_pooled(run.model, seen.pulls / kept.clip(1)) - chains.curvature)
-        )
+        found = _pooled(run.model, seen.pulls / kept.clip(1))
+        chains.curvature += gain / 2 * (kept > 0) * (found - chains.curvature)
         if number >= len(warm):
             thetas.append(chains.theta.copy())
             undone += seen.undone
     return [np.where(undone[:, None] < MOST_UNDONE * gaps.sum(), theta, np.nan) for theta in thetas]
 
-# %% ../../nbs/sampling/09_chains.ipynb #2b300c5c
-def _run(
-    model: Model,
-    data: TrainingSet,
-    plan: Plan,
-    seeds: Sequence[int],
-    start: np.ndarray | None,
-    watch: Callable[[int], object],
-    check: Check = go_on,
-) -> np.ndarray:
-    def tell(steps: int) -> None:
-        check()
-        watch(steps)
-
-    run = _Run(model, data, plan, seeds, start, tell)
+# %% ../../nbs/sampling/09_chains.ipynb #221d3d49
+def _run(*arguments: Any) -> np.ndarray:
+    run = _Run(*arguments)
     with np.errstate(all="ignore"):
         thetas = _on_batches(run)
-        return np.stack(_on_all_rows(run) if plan.exact_steps else thetas, 1)
+        return np.stack(_on_all_rows(run) if run.plan.exact_steps else thetas, 1)
 
 
 def _is_sound(chain: np.ndarray) -> bool:
     return bool(abs(chain).max() < 1e4)
 
-# %% ../../nbs/sampling/09_chains.ipynb #943f7d37
+# %% ../../nbs/sampling/09_chains.ipynb #aad020fa
 def sample(
     model: Model,
     data: TrainingSet,
@@ -282,11 +263,8 @@ def sample(
         wanted, tasks = [number for number in range(chains) if number not in found], []
         for group in [[n] for n in wanted] if plan.fused or not wanted else [wanted]:
             seeds = [derive_seed(seed, number, attempt) for number in group]
-            tasks.append(
-                partial(
-                    _run, model, data, how, seeds, None if start is None or attempt else start[group], watch
-                )
-            )
+            own = None if start is None or attempt else start[group]
+            tasks.append(partial(_run, model, data, how, seeds, own, watch))
         each = [chain for together in side_by_side(tasks, threads) for chain in together]
         found |= {number: chain for number, chain in zip(wanted, each, strict=True) if _is_sound(chain)}
     if not found:

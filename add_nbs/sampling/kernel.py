@@ -42,7 +42,7 @@ from add_nbs.training.simd.lanes import (
     total,
 )
 
-# %% ../../nbs/sampling/13_kernel.ipynb #7ac87d10
+# %% ../../nbs/sampling/13_kernel.ipynb #fd61127a
 @part
 def _pull(s: Record, tiles: Address, count: int, rows: int) -> float:
     """Fill `s.pull` from some tiles of so many rows. The result is their log-likelihood."""
@@ -79,14 +79,11 @@ def _gibbs(s: Record, gammas: Address) -> None:
         if parent != node:
             if get(gammas, node) > 0:
                 value = get(gammas, node) / (get(s.values, parent) + get(s.below, node))
-                put(
-                    s.values,
-                    node,
-                    EXTREME if value > EXTREME else 1 / EXTREME if value < 1 / EXTREME else value,
-                )
+                held = EXTREME if value > EXTREME else 1 / EXTREME if value < 1 / EXTREME else value
+                put(s.values, node, held)
             put(s.below, parent, get(s.below, parent) + get(s.values, node))
 
-# %% ../../nbs/sampling/13_kernel.ipynb #037fb566
+# %% ../../nbs/sampling/13_kernel.ipynb #02ed4578
 @part
 def _langevin(s: Record, coins: Address, factor: float, forgetting: float, rate: float, heat: float) -> None:
     for i in range(0, s.size, LANES):
@@ -102,17 +99,9 @@ def _langevin(s: Record, coins: Address, factor: float, forgetting: float, rate:
 
 
 @kernel
-def _batch_sweeps(
-    table: Any,
-    tiling: Any,
-    tiles: Any,
-    coins: Any,
-    gammas: Any,
-    rates: Any,
-    heats: Any,
-    done: int,
-) -> None:
+def _batch_sweeps(table: Any, tiling: Any, orders: Any) -> None:
     s, mode, (rows, count, picked) = table[0], swap_float_mode(FLUSH_TINY), tiling
+    tiles, coins, gammas, rates, heats, done = orders
     for sweep in range(len(tiles)):
         _set_precisions(s)
         for step in range(tiles.shape[1]):
@@ -203,7 +192,7 @@ def _exact_sweeps(
     swap_float_mode(mode)
     return errors, undone
 
-# %% ../../nbs/sampling/13_kernel.ipynb #f2e7bd5e
+# %% ../../nbs/sampling/13_kernel.ipynb #92afde2d
 class Fused:
     """The kernels and their memory, for one model and one table."""
 
@@ -234,7 +223,7 @@ class Fused:
     def batch_sweeps(self, tiling: Tiling, chains: Chains, orders: BatchOrders) -> None:
         """As the torch function of this name."""
         for c in range(len(chains.theta)):
-            self._run(chains, c, _batch_sweeps, tuple(tiling), *(a[c] for a in orders[:3]), *orders[3:])
+            self._run(chains, c, _batch_sweeps, tuple(tiling), (*(a[c] for a in orders[:3]), *orders[3:]))
 
     def exact_sweeps(self, chains: Chains, orders: Orders) -> Seen:
         """As the torch function of this name."""

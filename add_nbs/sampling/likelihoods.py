@@ -6,7 +6,7 @@
 __all__ = ['LOG_SCALE_OFFSET', 'LOG_SCALE_LIMITS', 'LOG_SCALE', 'Likelihood', 'Gaussian', 'known_noise', 'StudentT', 'LogNormal',
            'Count', 'Categorical']
 
-# %% ../../nbs/sampling/03_likelihoods.ipynb #b0179b45
+# %% ../../nbs/sampling/03_likelihoods.ipynb #1610e721
 import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..mixture import Mixture
-from ..networks.likelihoods import DEGREES, LOG_2PI, STUDENT_CONSTANT
+from ..networks.likelihoods import DEGREES, LOG_2PI, STUDENT_CONSTANT, log_negative_binomial
 from .gibbs import Ladder
 from .mixtures import CountMixture, LogNormalMixture, StudentMixture
 
@@ -142,7 +142,7 @@ class LogNormal(_OfLogarithm, Gaussian):
     def predictive(self, f: Tensor, blur: float) -> Any:
         return LogNormalMixture(*super().predictive(f, 0))
 
-# %% ../../nbs/sampling/03_likelihoods.ipynb #132666f5
+# %% ../../nbs/sampling/03_likelihoods.ipynb #aef3c8be
 @dataclass(frozen=True)
 class Count(_OfLogarithm):
     """A negative binomial."""
@@ -153,11 +153,8 @@ class Count(_OfLogarithm):
         return y
 
     def log_prob(self, f: Tensor, t: Tensor) -> Tensor:
-        y, log_mean = t.double(), self.centre + f[..., 0].double()
-        log_r = -2 * self.log_scale(f[..., 1]).double()
-        r, log_sum = log_r.exp(), torch.logaddexp(log_r, log_mean)
-        ways = torch.lgamma(y + r) - torch.lgamma(r) - torch.lgamma(y + 1)
-        return (ways + r * (log_r - log_sum) + y * (log_mean - log_sum)).to(f.dtype)
+        log_mean, log_r = self.centre + f[..., 0].double(), -2 * self.log_scale(f[..., 1]).double()
+        return log_negative_binomial(t.double(), log_r, log_mean).to(f.dtype)
 
     def moments(self, f: Tensor) -> tuple[Tensor, Tensor]:
         location, scale = self.location_and_scale(f)

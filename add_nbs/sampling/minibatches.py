@@ -14,15 +14,15 @@ from torch import Tensor
 from .steps import Chains, Posterior
 from ..training.simd.lanes import LANES
 
-# %% ../../nbs/sampling/08_minibatches.ipynb #3b9c8f5f
+# %% ../../nbs/sampling/08_minibatches.ipynb #fd019be3
 FRICTION = 0.1
 
 
 def langevin(
-    w: Tensor, m: Tensor, force: Tensor, G: Tensor, heat: float, noise: Tensor
+    w: Tensor, m: Tensor, force: Tensor, G: Tensor, temperature: float, noise: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The weights and their velocities after one step."""
-    m = (1 - FRICTION) * m + G * force + (2 * FRICTION * heat * G).sqrt() * noise
+    m = (1 - FRICTION) * m + G * force + (2 * FRICTION * temperature * G).sqrt() * noise
     return w + m, m
 
 # %% ../../nbs/sampling/08_minibatches.ipynb #88592fe4
@@ -51,7 +51,7 @@ class Tiling(NamedTuple):
         count = -(-n_rows // -(-min(batch_size, n_rows) // picked))
         return cls(-(-n_rows // count), count, min(picked, count))
 
-# %% ../../nbs/sampling/08_minibatches.ipynb #25012c9a
+# %% ../../nbs/sampling/08_minibatches.ipynb #987d01d3
 class BatchOrders(NamedTuple):
     """Some sweeps on minibatches, with all of their randomness."""
 
@@ -59,7 +59,7 @@ class BatchOrders(NamedTuple):
     coins: np.ndarray  # (chains, sweeps, steps, words), as int32
     gammas: np.ndarray  # (chains, sweeps, nodes)
     rates: np.ndarray  # (sweeps,)
-    heats: np.ndarray
+    heats: np.ndarray  # their temperatures
     done: int  # the steps before these
 
 
@@ -67,25 +67,21 @@ def coin_words(places: int) -> int:
     """How many 32-bit numbers hold a coin for each of so many padded weights."""
     return -(-places // (32 * LANES)) * LANES
 
-# %% ../../nbs/sampling/08_minibatches.ipynb #728f35ff
+# %% ../../nbs/sampling/08_minibatches.ipynb #9853382e
 def batch_sweeps(post: Posterior, tiling: Tiling, chains: Chains, orders: BatchOrders) -> None:
     """Carry out the orders, and change `chains` in place. Their `curvature` is the running mean v."""
     (w, m, values, v), done = map(post.tensor, vars(chains).values()), orders.done
-    place, within = (
-        post.tensor(np.flatnonzero(post.model.network.filled)),
-        post.tensor(np.arange(tiling.rows)),
-    )
+    all_tiles, all_coins, gammas = map(post.tensor, orders[:3])
+    place, within = map(post.tensor, (np.flatnonzero(post.model.network.filled), np.arange(tiling.rows)))
     word, bit = place // (32 * LANES) * LANES + place % LANES, place // LANES % 32
-    for sweep, (rate, heat) in enumerate(zip(orders.rates, orders.heats, strict=True)):
+    for sweep, (rate, T) in enumerate(zip(orders.rates, orders.heats, strict=True)):
         P = post.precisions(values)
-        for tiles, coins in zip(*(post.tensor(a[:, sweep]).unbind(1) for a in orders[:2]), strict=True):
+        for tiles, coins in zip(all_tiles[:, sweep].unbind(1), all_coins[:, sweep].unbind(1), strict=True):
             rows = (tiles[..., None] * tiling.rows + within).flatten(1)
             there, rows = rows < len(post.x), rows.clamp_max(len(post.x) - 1)
             g = post.log_likelihood(w, rows, post.weights[rows] * there)[1] * (tiling.tiles / tiling.picked)
             v = v + max(FORGETTING, 1 / (done := done + 1)) * (g * g - v)
             noise = 1 - 2 * (coins[:, word] >> bit & 1)
-            w, m = langevin(w, m, g - P * w, step_sizes(v, P, float(rate)), float(heat), noise)
-        values = post.draw_values(values, w, post.tensor(orders.gammas[:, sweep]))
-    chains.theta, chains.velocity, chains.values, chains.curvature = (
-        t.cpu().numpy() for t in (w, m, values, v)
-    )
+            w, m = langevin(w, m, g - P * w, step_sizes(v, P, float(rate)), float(T), noise)
+        values = post.draw_values(values, w, gammas[:, sweep])
+    chains.theta, chains.velocity, chains.values, chains.curvature = map(post.array, (w, m, values, v))

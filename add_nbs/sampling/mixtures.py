@@ -16,7 +16,7 @@ from scipy.special import betainc, expit, logsumexp, stdtr, stdtrit
 from ..mixture import Mixture, picked
 from ..networks.likelihoods import DEGREES
 
-# %% ../../nbs/sampling/12_mixtures.ipynb #d351bab1
+# %% ../../nbs/sampling/12_mixtures.ipynb #c2ca9dba
 class StudentMixture(NamedTuple):
     """An equal mixture of Student's t. Both arrays are (draws, rows)."""
 
@@ -32,9 +32,8 @@ class StudentMixture(NamedTuple):
     def quantile(self, q: float | np.ndarray) -> np.ndarray:
         side, centre, unit = np.where(q > 0.5, -1, 1), self.locations.mean(0), self.scales.mean(0)
         locations, scales = side * (self.locations - centre) / unit, self.scales / unit
-        each = locations + scales * stdtrit(
-            DEGREES, tail := np.broadcast_to(np.minimum(q, 1 - q), centre.shape)
-        )
+        tail = np.broadcast_to(np.minimum(q, 1 - q), centre.shape)
+        each = locations + scales * stdtrit(DEGREES, tail)
 
         def excess(y: np.ndarray, rows: np.ndarray) -> np.ndarray:
             return StudentMixture(locations[:, rows], scales[:, rows]).cdf(y) - tail[rows]

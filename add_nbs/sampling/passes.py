@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['add_up_ramps', 'forward', 'begin_pull', 'backward', 'end_pull', 'workspace']
 
-# %% ../../nbs/sampling/14_passes.ipynb #49ca933b
+# %% ../../nbs/sampling/14_passes.ipynb #5e349932
 import math
 from typing import Any
 
@@ -35,7 +35,7 @@ from add_nbs.training.simd.lanes import (
     to_float,
     where,
 )
-from ..training.simd.maths import exp
+from ..training.simd.maths import cos_and_sin, exp
 
 # %% ../../nbs/sampling/14_passes.ipynb #691de51a
 _Strided = tuple[Address, int, int]  # where a matrix starts, and its steps down and across
@@ -130,15 +130,13 @@ def _look_up(s: Record, sums: Address, x: Address, m: int, back: bool) -> None:
                 else:
                     store(sums, row * n + j, a + load(totals, at + j) + rise * load(w, at + j))
 
-# %% ../../nbs/sampling/14_passes.ipynb #84dc6ecc
+# %% ../../nbs/sampling/14_passes.ipynb #e0856d51
 @inlined
 def _wave(a: Vector) -> tuple[Vector, Vector]:
     turns = a * (0.5 / math.pi)
     t = (turns - ((turns + 1.5 * 2**23) - 1.5 * 2**23)) * math.pi  # half the angle, within ±π/2
-    q = t * t
-    sin = t * (1 - q * (1 / 6 - q * (1 / 120 - q * (1 / 5040 - q * (1 / 362880 - q * (1 / 39916800))))))
-    cos = 1 - q * (1 / 2 - q * (1 / 24 - q * (1 / 720 - q * (1 / 40320 - q * (1 / 3628800)))))
-    return 2 * sin * cos, 1 - 2 * sin * sin
+    cos, sin = cos_and_sin(t)
+    return sin, cos
 
 
 @inlined
@@ -248,16 +246,13 @@ def end_pull(s: Record) -> None:
                 store(pull, i * n + j, load(pull, i * n + j) + later - 0.5 * share)
                 later += load(s.d_totals, i * n + j) - share
 
-# %% ../../nbs/sampling/14_passes.ipynb #3aa84718
+# %% ../../nbs/sampling/14_passes.ipynb #f3bdb33e
 def workspace(net: Network) -> dict[str, Any]:
     """The sizes and the scratch arrays of both passes."""
     first, last, ramps = padded(net.shapes[0][1]), padded(net.n_out), sum(net.ramps)
-    fields: dict[str, Any] = {
-        name: getattr(net, name) for name in ("n_in", "width", "depth", "n_out", "waves")
-    }
-    fields |= dict(
-        first_width=first, last_width=last, size=len(net.filled), columns=net.n_in + len(net.ramps)
-    )
+    fields = {name: getattr(net, name) for name in ("n_in", "width", "depth", "n_out", "waves")}
+    fields |= dict(first_width=first, last_width=last)
+    fields |= dict(size=len(net.filled), columns=net.n_in + len(net.ramps))
     fields |= dict(smooth=int(net.kind == "smooth"), residual=int(net.kind != "plain"), ramped=len(net.ramps))
     fields |= dict(ramp_counts=np.array(net.ramps, "i4"), ramp_starts=np.cumsum([0, *net.ramps], dtype="i4"))
     fields |= dict(n_ramps=ramps, totals=aligned(ramps + 1, first), d_totals=aligned(ramps + 1, first))

@@ -33,7 +33,7 @@ from add_nbs.training.simd.lanes import (
 )
 from ..training.simd.maths import exp, log
 
-# %% ../../nbs/sampling/15_slopes.ipynb #3e78ec1d
+# %% ../../nbs/sampling/15_slopes.ipynb #1253a031
 @inlined
 def held_log_scale(s: Record, raw: Vector) -> tuple[Vector, Vector]:
     """The log of a scale, and its slope: 1 within the limits, and 0 beyond."""
@@ -55,10 +55,8 @@ def _bell(s: Record, f: Address, y: Vector, weight: Vector) -> Vector:
     e = (y - load(f, 0)) * inverse
     pull, logs = e, -0.5 * e * e
     if s.kind == _STUDENT:
-        pull, logs = (
-            e * (DEGREES + 1) / (DEGREES + e * e),
-            -0.5 * (DEGREES + 1) * log1p(e * e * (1 / DEGREES)),
-        )
+        pull = e * (DEGREES + 1) / (DEGREES + e * e)
+        logs = -0.5 * (DEGREES + 1) * log1p(e * e * (1 / DEGREES))
     store(f, 0, weight * pull * inverse)
     store(f, TILE, weight * free * (pull * e - 1))
     return logs - log_s

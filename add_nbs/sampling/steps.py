@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['kick', 'Chains', 'Orders', 'Seen', 'Posterior', 'exact_sweeps']
 
-# %% ../../nbs/sampling/07_steps.ipynb #57c847a1
-from dataclasses import dataclass
+# %% ../../nbs/sampling/07_steps.ipynb #ec26d10f
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .gibbs import gibbs
+from .gibbs import add_at, gibbs
 from .model import Model
+from .network import ramp_table
 from ..training.schedules import TrainingSet
 
 # %% ../../nbs/sampling/07_steps.ipynb #f786586e
@@ -27,7 +28,7 @@ def kick(u: Tensor, force: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
     kinetic = (d - 1) * (delta + torch.log1p((1 - c) * torch.expm1(-2 * delta) / 2))
     return turned / turned.norm(dim=-1, keepdim=True), kinetic[..., 0]
 
-# %% ../../nbs/sampling/07_steps.ipynb #59831d60
+# %% ../../nbs/sampling/07_steps.ipynb #7a68d8c5
 @dataclass
 class Chains:
     """Where some chains are. Each array is float32, with the chains along its first axis."""
@@ -51,13 +52,11 @@ class Orders(NamedTuple):
 class Seen(NamedTuple):
     """What some sweeps saw, as sums over them."""
 
-    errors: (
-        np.ndarray
-    )  # (chains,): a sweep's mean squared energy error, or the limit squared if it was undone
+    errors: np.ndarray  # (chains,): a sweep's mean squared energy error, or the limit squared if undone
     undone: np.ndarray  # (chains,)
     pulls: np.ndarray  # (chains, weights): the log-likelihood's squared gradient
 
-# %% ../../nbs/sampling/07_steps.ipynb #6162b9ea
+# %% ../../nbs/sampling/07_steps.ipynb #87dfc99c
 class Posterior:
     """A model and its rows, on a device."""
 
@@ -66,15 +65,23 @@ class Posterior:
         self.x, self.y, self.weights = (self.tensor(a.copy()) for a in (data.x, data.y, data.weights))
         self.node, self.parent = self.tensor(node), self.tensor(tree.parent)
         self.levels = [self.tensor(tree.level == level) for level in range(tree.level.max(), 0, -1)]
+        net = model.network
+        self.ramps = ramp_table(net.ramps, self.x) if net.ramps else ()
+        self.network = replace(net, n_in=net.n_in + sum(net.ramps), ramps=())  # it is given the ramps
 
     def tensor(self, array: np.ndarray) -> Tensor:
         """`array`, on the device."""
         return torch.as_tensor(array, device=self.device)
 
+    def array(self, tensor: Tensor) -> np.ndarray:
+        """`tensor`, on the host."""
+        return tensor.cpu().numpy()
+
     def log_likelihood(self, theta: Tensor, rows: Any, weights: Tensor) -> tuple[Tensor, Tensor]:
         """That of some `rows` for each chain, and its gradient."""
         with torch.enable_grad():
-            f = self.model.network(leaf := theta.detach().requires_grad_(), self.x[rows])
+            x = self.model.network.inputs(self.x[rows], self.ramps)
+            f = self.network(leaf := theta.detach().requires_grad_(), x)
             logs = (self.model.likelihood.log_prob(f, self.y[rows]) * weights).sum(-1)
             return logs.detach(), torch.autograd.grad(logs.sum(), leaf)[0]
 
@@ -84,10 +91,10 @@ class Posterior:
 
     def draw_values(self, values: Tensor, theta: Tensor, gammas: Tensor) -> Tensor:
         """A Gibbs draw of the whole tree."""
-        squares = torch.zeros_like(values).index_add(1, self.node, theta**2)
+        squares = add_at(torch.zeros_like(values), self.node, theta**2)
         return gibbs(values, squares, gammas, self.parent, self.levels)
 
-# %% ../../nbs/sampling/07_steps.ipynb #c965a161
+# %% ../../nbs/sampling/07_steps.ipynb #c50f7ec3
 def _glide(
     post: Posterior, theta: Tensor, u: Tensor, P: Tensor, C: Tensor, size: Tensor, orders: Orders
 ) -> tuple:
@@ -116,5 +123,5 @@ def exact_sweeps(post: Posterior, chains: Chains, orders: Orders) -> Seen:
         theta, u, seen = _glide(post, theta, u, post.precisions(values), C, size[:, None], orders)
         values = post.draw_values(values, theta, gammas)
         records.append(seen)
-    chains.theta, chains.velocity, chains.values = (t.cpu().numpy() for t in (theta, u, values))
-    return Seen(*(torch.stack(kind).sum(0).cpu().numpy() for kind in zip(*records, strict=True)))
+    chains.theta, chains.velocity, chains.values = map(post.array, (theta, u, values))
+    return Seen(*(post.array(torch.stack(kind).sum(0)) for kind in zip(*records, strict=True)))
