@@ -20,6 +20,7 @@ dependencies:
   - pandas<3  # as ngboost needs; otherwise pip would replace it
   - platformdirs>=4
   - pooch>=1.8
+  - psutil>=5.9
   - pyarrow>=17
   - pytorch-cpu>=2.11
   - safetensors>=0.4

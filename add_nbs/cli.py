@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parser', 'main']
 
-# %% ../nbs/07_cli.ipynb #fe5bf43c
+# %% ../nbs/07_cli.ipynb #f512231f
 import argparse
 import errno
 import io
@@ -23,7 +23,7 @@ from typing import Any
 
 from . import __version__
 from .errors import UserError
-from .experiments.catalogue import CATALOGUE, check_ids
+from .experiments.catalogue import CATALOGUE, expand_ids
 
 # %% ../nbs/07_cli.ipynb #9f8a2039
 def _say(remark: str) -> None:
@@ -205,11 +205,11 @@ def _add_summary(commands: Any) -> None:
     command.add_argument("model", type=Path, metavar="MODEL", help="a file that fit wrote")
     command.add_argument("--json", action="store_true", help="print the result as JSON")
 
-# %% ../nbs/07_cli.ipynb #380802e4
+# %% ../nbs/07_cli.ipynb #ba96773d
 def _reproduce(args: argparse.Namespace) -> None:
-    check_ids(args.ids)
+    ids = expand_ids(args.ids)
     if args.list:
-        print("\n".join(f"{id:20}{what}" for id, (_, what) in CATALOGUE.items()))
+        print("\n".join(f"{id:20}{CATALOGUE[id][1]}" for id in ids or CATALOGUE))
         return
     from add_nbs.experiments.harness.settings import load_profile
     from add_nbs.experiments.reproduce import Run, redraw, rehearsal, reproduce
@@ -221,11 +221,11 @@ def _reproduce(args: argparse.Namespace) -> None:
             "--from-results reads no tables: drop --tables, and name the results' folder with --out."
         )
     if args.dry_run:
-        print(rehearsal(args.ids, Run(profile, "cpu", args.jobs, args.data_dir, args.fresh, say=_say)))
+        print(rehearsal(ids, Run(profile, "cpu", args.jobs, args.data_dir, args.fresh, say=_say)))
         return
     with ExitStack() as at_end:
         if args.from_results:
-            written = redraw(args.ids, profile.name, args.out, args.pdf)
+            written = redraw(ids, profile.name, args.out, args.pdf)
         else:
             options = args.device, args.jobs, args.data_dir, args.fresh
             run = Run(
@@ -237,7 +237,7 @@ def _reproduce(args: argparse.Namespace) -> None:
                 engine=args.engine,
             )
             at_end.callback(run.close)
-            written = reproduce(args.ids, run, args.out, args.pdf)
+            written = reproduce(ids, run, args.out, args.pdf)
         for path in written:
             print(f"wrote {_short(path)}", flush=True)
 
@@ -246,7 +246,12 @@ def _add_reproduce(commands: Any) -> None:
     command = commands.add_parser("reproduce", help="retrain and redraw the tables and figures")
     command.set_defaults(action=_reproduce)
     add = command.add_argument
-    add("ids", nargs="*", metavar="ID", help="which experiments (default: all)")
+    add(
+        "ids",
+        nargs="*",
+        metavar="ID",
+        help="which experiments, or documents for those of the two documents (default: all)",
+    )
     add("--list", action="store_true", help="list the experiments and stop")
     add("--profile", default="quick", help="quick (the default), or paper for the full protocol")
     devices = ["auto", "cpu", "cuda"]
@@ -264,11 +269,7 @@ def _add_reproduce(commands: Any) -> None:
         choices=engines,
         help="triton insists on the GPU kernels, which auto prefers",
     )
-    add(
-        "--dry-run",
-        action="store_true",
-        help="print a GPU's launches and what is left for the CPU; needs no GPU",
-    )
+    add("--dry-run", action="store_true", help="say what would stay on the CPU, and why; needs no GPU")
     add("--scheduler", metavar="ADDRESS", help="send the fits to a Dask cluster, such as tcp://HOST:8786")
     add("--data-dir", type=Path, metavar="DIR", help="the UCI files (default: ADD_NBS_DATA, else download)")
     add(

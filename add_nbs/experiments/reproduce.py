@@ -6,11 +6,12 @@
 __all__ = ['Run', 'default_out', 'gallery_of', 'report_of', 'reproduce', 'rehearsal', 'redraw', 'live', 'stored', 'show_picture',
            'show_findings']
 
-# %% ../../nbs/experiments/02_reproduce.ipynb #8fb4350c
+# %% ../../nbs/experiments/02_reproduce.ipynb #81ec74b5
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from ..errors import DataError, UserError, require_choice
 from .accuracy.table_folders import MissingTables
 from .catalogue import CATALOGUE, find_experiment
 from .cover import COVER_SOURCES, cover
-from .harness.batching import batching, kernels_trusted
+from .harness.batching import batching
 from .harness.cluster import MACHINE, Cluster
 from .harness.dry_run import dry_run
 from .harness.experiment import Experiment, Fit, Outcome, Results
@@ -40,10 +41,10 @@ from .harness.settings import STAND_IN, Profile, load_profile, project_folder
 from .reproduction_report import REPORT_TITLE, report
 from ..files import write_atomically
 from ..style import show
-from ..training.gpu.engine import triton_runs_on
+from ..training.gpu.engine import device_name, why_no_kernels
 from ..training.train import choose_device
 
-# %% ../../nbs/experiments/02_reproduce.ipynb #ae274828
+# %% ../../nbs/experiments/02_reproduce.ipynb #1b6b6d6b
 @dataclass
 class Run:
     """How to run experiments. `say` receives remarks, and `progress` shows a bar on standard error."""
@@ -62,22 +63,30 @@ class Run:
         require_choice("engine", self.engine, ("auto", "triton"))
         if self.scheduler is not None and self.jobs is not None:
             raise UserError("With --scheduler, the workers set how many fits run at once: drop --jobs.")
+        if self.scheduler is not None and self.engine == "triton":
+            raise UserError("--engine triton shares launches on this computer: drop it, or --scheduler.")
         self.cluster = None if self.scheduler is None else Cluster(self.scheduler, self.say)
         try:
             self.device = str((self.cluster.choose_device if self.cluster else choose_device)(self.device))
         except UserError:
             self.close()
             raise
-        wanted = self.engine == "triton" or self.device != "cpu"
-        self.batches = wanted and not self.cluster and triton_runs_on(torch.device(self.device))
-        if self.engine == "triton" and not self.batches:
-            self.close()
-            raise UserError(
-                "--engine triton needs Triton, with a GPU or TRITON_INTERPRET=1, and no --scheduler."
-            )
-        interpreted = self.batches and self.device == "cpu"
+        if self.engine == "triton" and (why := why_no_kernels(torch.device(self.device))):
+            raise UserError(f"--engine triton cannot run the kernels: {why}.")
+        interpreted = self.engine == "triton" and self.device == "cpu"
         self.cache = FitCache("interpreter" if interpreted else self.device, self.fresh)
         self.tables: dict[str, Any] = {}
+
+    @cached_property
+    def batches(self) -> bool:
+        """Whether the fits share launches of the kernels. For a GPU, the choice is said when it is made."""
+        if self.cluster or self.device == "cpu":
+            return self.engine == "triton"
+        why = why_no_kernels(device := torch.device(self.device))
+        self.say(
+            f"{device_name(device)} trains with {f'CUDA graphs: {why}' if why else 'the Triton kernels'}."
+        )
+        return not why
 
     def load_data(self, experiments: Sequence[Experiment]) -> None:
         """Load every table that these experiments name."""
@@ -97,7 +106,7 @@ class Run:
     def outcomes(self, fits: Sequence[Fit], title: str) -> list[Outcome]:
         """The outcome of each fit, from the cache or by training it."""
         elsewhere: Any = self.cluster
-        if self.batches and kernels_trusted(self.device):
+        if self.batches:
             fits = [replace(fit, stacks_over=()) if fit.kernel else fit for fit in fits]
             elsewhere = batching(self.device, self.jobs)
         return run_fits(
@@ -120,7 +129,7 @@ class Run:
         results = collect(experiment, profile, fits, outcomes, "cpu" if self.cluster else self.device)
         if self.cluster or any(machines):
             results.provenance |= self._record_of(machines)
-        if self.batches and any(fit.kernel for fit in fits) and kernels_trusted(self.device):
+        if self.batches and any(fit.kernel for fit in fits):
             results.provenance["engine"] = "triton"
         if on_cpu:
             results.provenance["on_cpu"] = on_cpu
@@ -196,7 +205,7 @@ def _write_overviews(out: Path) -> Iterator[Path]:
     yield write_atomically(out / "README.md", gallery_of(out))
     yield write_atomically(out / "report.md", report_of(out))
 
-# %% ../../nbs/experiments/02_reproduce.ipynb #9e836295
+# %% ../../nbs/experiments/02_reproduce.ipynb #960e2ffd
 def _chosen(ids: Sequence[str], run: Run) -> list[Experiment]:
     if run.profile.tables is not None:
         if others := [id for id in ids if id != "real-tables"]:
@@ -234,15 +243,17 @@ def reproduce(ids: Sequence[str], run: Run, out: Path | None = None, pdf: bool =
 
 def rehearsal(ids: Sequence[str], run: Run) -> str:
     """What `reproduce` would give a GPU, and leave for the processor. Nothing is trained or written."""
-    experiments, committed = _chosen(ids, run), default_out("paper")
-    cache, seconds = FitCache("cuda", run.fresh), dict[str, float]()
+    experiments, folder, cache = _chosen(ids, run), default_out(run.profile.name), FitCache("cuda", run.fresh)
     run.load_data(experiments)
-    for experiment in [e for e in experiments if _readable(e.id, committed)]:
-        fits, old = experiment.fits(profile := replace(run.profile)), load(experiment.id, committed)
-        if old.provenance["settings"] == profile.used and len(fits) == len(old.rows):
-            seconds |= {repr(fit): each for fit, each in zip(fits, old.rows["seconds"], strict=True)}
-    pending = [fit for fit in run.all_fits(experiments) if cache.load(fit) is None]
-    return dry_run(pending, run.tables, lambda fit: seconds.get(repr(fit), float("nan")), run.jobs)
+    known: dict[str, tuple[str, float]] = {}  # for each fit, its first experiment and its stored seconds
+    for experiment in reversed(experiments):
+        fits, seconds = experiment.fits(profile := replace(run.profile)), []
+        if _readable(experiment.id, folder):
+            old = load(experiment.id, folder)
+            seconds = list(old.rows["seconds"]) if old.provenance["settings"] == profile.used else []
+        seconds = seconds if len(seconds) == len(fits) else [float("nan")] * len(fits)
+        known |= {repr(fit): (experiment.id, each) for fit, each in zip(fits, seconds, strict=True)}
+    return dry_run([(fit, *known[repr(fit)]) for fit in run.all_fits(experiments) if cache.load(fit) is None])
 
 
 def redraw(ids: Sequence[str], profile: str, out: Path | None = None, pdf: bool = False) -> Iterator[Path]:

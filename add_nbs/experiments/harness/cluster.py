@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SAME_EVERYWHERE', 'MACHINE', 'software', 'require_same', 'Cluster']
 
-# %% ../../../nbs/experiments/harness/06_cluster.ipynb #76223328
+# %% ../../../nbs/experiments/harness/06_cluster.ipynb #2e3f2a21
 import json
 import pickle
 import queue
@@ -17,6 +17,7 @@ from concurrent.futures import CancelledError
 from importlib.metadata import version
 from typing import Any
 
+import cloudpickle  # unlike pickle, it can carry a task that was defined in a notebook
 import torch
 
 from ...errors import UserError
@@ -72,9 +73,9 @@ def _work(number: int, job: bytes, table: bytes, module: str, wanted: dict[str, 
         machine = json.dumps([hardware(device), environment()["versions"]])
     return number, [Outcome(row | {MACHINE: machine}, arrays) for row, arrays in outcomes]
 
-# %% ../../../nbs/experiments/harness/06_cluster.ipynb #c4c80a15
-class _Connection:
-    """A Dask scheduler that answers, with workers that have our software."""
+# %% ../../../nbs/experiments/harness/06_cluster.ipynb #4ef35349
+class Cluster:
+    """A connection to a Dask scheduler. Call it with jobs, and it yields their outcomes as they end."""
 
     CONNECT_SECONDS, WORKER_SECONDS, LOOK_SECONDS = 5.0, 120.0, 5.0
 
@@ -136,13 +137,7 @@ class _Connection:
         """Disconnect. The cluster forgets our work, and keeps running."""
         self.client.close()
 
-# %% ../../../nbs/experiments/harness/06_cluster.ipynb #6ce81436
-class Cluster(_Connection):
-    """A connection to a Dask scheduler. Call it with jobs, and it yields their outcomes as they end."""
-
     def _submit(self, number: int, job: Job) -> Any:
-        import cloudpickle  # comes with Dask, and can carry a task that was defined in a notebook
-
         if id(job.table) not in self.tables:  # the table is kept too, so that no other can take its id
             sent = self.client.submit(bytes, pickle.dumps(job.table), pure=False)
             self.tables[id(job.table)] = sent, job.table
