@@ -4,10 +4,8 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from contextlib import suppress
-from contextvars import copy_context
 from dataclasses import replace
 
 import numpy as np
@@ -15,18 +13,17 @@ import pandas as pd
 import pytest
 import torch
 from engine_checks import some_data
+from joblib.externals.loky import get_reusable_executor
 from test_cuda import tiny_profile
 
 from add_nbs import BayesResNet, BNNRegressor
 from add_nbs.cli import main
 from add_nbs.errors import DivergenceError
-from add_nbs.experiments.catalogue import find_experiment
-from add_nbs.experiments.harness import batching as batching_module
+from add_nbs.experiments.catalogue import CATALOGUE
 from add_nbs.experiments.harness.batching import batching
-from add_nbs.experiments.harness.dry_run import rehearse
 from add_nbs.experiments.harness.experiment import Fit, Job, Outcome
-from add_nbs.experiments.harness.settings import load_profile
-from add_nbs.experiments.reproduce import Run, reproduce
+from add_nbs.experiments.harness.runner import FitCache, run_fits
+from add_nbs.experiments.reproduce import Run, reproduce, stored
 from add_nbs.training.gpu import launcher
 from add_nbs.training.schedules import Schedule, TrainingSet
 from add_nbs.training.train import train
@@ -58,9 +55,6 @@ def test_experiments_share_their_launches_and_a_second_run_trains_nothing(tmp_pa
         DEVICE == "cuda" or max(fits for _, fits, _ in log) > 1
     )  # a GPU ends one step before the next fit comes
 
-    fits = [fit for fit in run.all_fits([*map(find_experiment, ids)]) if fit.kernel]
-    calls = [call for fit in fits for call in rehearse(Job([fit], run.tables["diabetes"]))[0]]
-    assert sum(steps for _, _, steps in log) == sum(call.nets * call.steps for call in calls)
     log.clear()
     list(reproduce(ids, Run(smallest_profile(), DEVICE, engine="triton"), tmp_path))
     assert not log
@@ -81,34 +75,72 @@ def test_a_fit_gets_what_it_gets_alone_even_beside_one_that_diverges():
     np.testing.assert_equal(outcome.arrays, task(jobs[0])[0].arrays)
 
 
-def test_an_estimator_sends_its_members_from_their_threads_and_gives_its_core_back(monkeypatch):
-    def ask(address, kind, packs, chunk):
-        threads.add(threading.current_thread())
+def test_each_step_that_a_task_asks_for_is_launched_once_and_its_waiting_is_not_timed(monkeypatch):
+    def task(job):
+        for steps in (2, 3):
+            train([BayesResNet(1, 4, 1)] * 2, TrainingSet([[1]], [1]), Schedule(steps), device=job.device)
+        return [Outcome({}, {})]
+
+    def slow_queue(*arguments):
+        time.sleep(0.5)
+        return *launcher.train_packed(*arguments)[:2], 100.0
+
+    launched = []
+    monkeypatch.setattr(launcher, "launch", lambda kernel, orders, device: launched.extend(orders))
+    monkeypatch.setattr("add_nbs.experiments.harness.batching.train_packed", slow_queue)
+    jobs = [Job([Fit(task, {}, {}, kernel=True)], None, DEVICE)] * 3
+    seconds = sorted(outcome.row["seconds"] for _, (outcome,) in batching(DEVICE, 2)(jobs))
+    assert sum(order[2] for order in launched) == 3 * 2 * (2 + 3) and 200 < seconds[0] < 201
+
+
+def test_an_estimator_sends_its_members_from_their_threads(monkeypatch):
+    def task(job):
+        BNNRegressor(depth=2, width=4, members=2, steps=50, n_jobs=2, inference="variational").fit(x, y)
+        return [Outcome({}, {})]
+
+    def train_packed(packs, chunk, device, check):
+        seeds.add(packs[0].records[0]["seed"])
         return [pack.state for pack in packs], np.zeros((len(packs), len(chunk.rates)), np.float32), 100.0
 
-    threads, core, data = set(), threading.Lock(), some_data()
-    monkeypatch.setattr(batching_module, "_ask", ask)
-    turn = batching_module._Turn("", core)
-    with turn:
-        context = copy_context()
-        context.run(launcher.ELSEWHERE.set, turn.train)
-        context.run(
-            BNNRegressor(depth=2, width=4, members=2, steps=50, n_jobs=2, inference="variational").fit,
-            data.x,
-            data.y,
-        )
-        assert core.locked()
-    assert not core.locked() and len(threads) >= 2 and turn.seconds > 200
+    seeds, x, y = set(), some_data().x, some_data().y
+    monkeypatch.setattr("add_nbs.experiments.harness.batching.train_packed", train_packed)
+    ((_, (outcome,)),) = batching(DEVICE, 2)([Job([Fit(task, {}, {}, kernel=True)], None, DEVICE)])
+    assert len(seeds) >= 2 and outcome.row["seconds"] > 200
 
 
-def test_the_dry_run_counts_and_writes_nothing(tmp_path, capsys):
-    assert main(["reproduce", "hs-width", "--dry-run", "--jobs", "1", "--out", str(tmp_path / "out")]) == 0
-    said, fits = capsys.readouterr().out, len(find_experiment("hs-width").fits(load_profile("quick")))
-    assert (
-        f"take {fits * 4000:,} training steps: 100.0% to the kernels" in said
-        and "Processor time left" in said
-    )
-    assert not list(tmp_path.iterdir())
+def test_the_dry_run_says_what_stays_on_the_cpu_and_writes_nothing(tmp_path, capsys):
+    command = ["reproduce", "hs-width", "hs-rl", "--dry-run", "--out", str(tmp_path / "out")]
+    assert main([*command, "--profile", "paper"]) == 0
+    said, (width, rl) = capsys.readouterr().out, (stored(id).rows["seconds"] / 60 for id in command[1:3])
+    assert f"{len(width) + len(rl):,} fits are not in the cache, and {len(rl)} of them would stay" in said
+    assert f"{rl.sum():,.1f} of the stored run's {rl.sum() + width.sum():,.1f} minutes" in said
+    assert "in the kernels" in said and "one step at a time" in said and not list(tmp_path.iterdir())
+
+
+def test_documents_stands_for_all_but_our_own_studies(tmp_path, capsys, monkeypatch):
+    theirs, asked = [id for id, (_, title) in CATALOGUE.items() if not title.startswith("Ours")], []
+    assert {"add-table1", "hs-rl"} <= set(theirs) and not {"add-depth", "leaderboard"} & set(theirs)
+    assert main(["reproduce", "documents", "size", "add-fig1", "--list"]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == [*theirs, "size"]
+    for name, words in {"reproduce": [], "redraw": ["--from-results"], "rehearsal": ["--dry-run"]}.items():
+        monkeypatch.setattr(f"add_nbs.experiments.reproduce.{name}", lambda ids, *_: asked.append(ids) or [])
+        assert main(["reproduce", "documents", "--device", "cpu", *words]) == 0 and asked.pop() == theirs
+
+
+def test_a_worker_that_grows_is_not_replaced(recwarn):
+    def task(job):
+        if hasattr(sys, "has_worked") and not hasattr(sys, "ballast"):
+            sys.ballast = np.ones(350 * 10**6, "u1")  # as when a later job imports a library
+        sys.has_worked = True
+        time.sleep(1.1)  # joblib looks once a second
+        return [Outcome({"pid": os.getpid()}, {})]
+
+    try:
+        outcomes = run_fits([Fit(task, {"n": n}, {}) for n in range(7)], {}, FitCache(), jobs=2)
+    finally:
+        get_reusable_executor(reuse=True).shutdown()
+    assert len({outcome.row["pid"] for outcome in outcomes}) <= 2
+    assert not [warning for warning in recwarn if "A worker stopped" in str(warning.message)]
 
 
 ENDLESS = """
@@ -139,7 +171,7 @@ def alive(pid):
     return bool(state) and not state.startswith("Z")
 
 
-@pytest.mark.parametrize("batches, stop", [(True, "SIGINT"), (False, "SIGKILL")])
+@pytest.mark.parametrize("batches, stop", [(True, "SIGINT"), (True, "SIGKILL"), (False, "SIGKILL")])
 def test_the_workers_end_with_the_run(batches, stop):
     command, pipe = [sys.executable, "-c", ENDLESS, DEVICE, str(batches)], subprocess.PIPE
     with subprocess.Popen(command, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True) as run:

@@ -1,14 +1,19 @@
 """The CUDA path: all that the CPU can test of it, and under the mark `gpu` the real thing."""
 
 import copy
+import re
+import sys
+import sysconfig
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
 import torch
-from engine_checks import assert_replay_agrees, assert_steps_on_meta, some_data
+from engine_checks import Tape, assert_replay_agrees, assert_steps_on_meta, some_data
 from torch.testing import assert_close
 
 from add_nbs import HalfCauchy, InverseGamma, LogUniform
@@ -16,7 +21,7 @@ from add_nbs.baselines.dropout import DropoutNet
 from add_nbs.baselines.vmg import VMGNet
 from add_nbs.cli import main
 from add_nbs.data.uci import load_table
-from add_nbs.experiments import reproduce
+from add_nbs.errors import UserError
 from add_nbs.experiments.catalogue import CATALOGUE, find_experiment
 from add_nbs.experiments.harness import runner
 from add_nbs.experiments.harness.experiment import Job, Outcome
@@ -26,8 +31,10 @@ from add_nbs.networks.horseshoe import FAMILIES, HorseshoeNet
 from add_nbs.networks.likelihoods import Categorical, GammaNoise, GaussianNoise, InputDependentNoise
 from add_nbs.networks.removal import remove_dead, silence_rows
 from add_nbs.networks.resnet import BayesResNet
-from add_nbs.training import cuda_graphs
-from add_nbs.training.cuda_graphs import GraphEngine, capturable, gpu_engine
+from add_nbs.training import cuda_graphs, engines
+from add_nbs.training.cuda_graphs import GraphEngine, capturable
+from add_nbs.training.engines import make_engine
+from add_nbs.training.gpu import engine as triton_engine
 from add_nbs.training.schedules import Schedule, TrainingSet, plan
 from add_nbs.training.torch_engine import TorchEngine
 from add_nbs.training.train import train
@@ -130,7 +137,16 @@ def test_the_comparison_notices_a_broken_rule(network):
         assert_replay_agrees([network(5, 8, seed=0)], some_data())
 
 
-def test_only_known_parts_are_recorded():
+@pytest.fixture
+def gpu_engine(monkeypatch):
+    """What `make_engine` gives a network on a GPU, with a tape for the graph."""
+    supports = GraphEngine.supports
+    monkeypatch.setattr(GraphEngine, "supports", lambda net, device: supports(net, torch.device("cuda")))
+    monkeypatch.setattr(cuda_graphs, "record", Tape.record)
+    return lambda net: make_engine([net], [some_data()], [0], 32, "torch")
+
+
+def test_only_known_parts_are_recorded(gpu_engine):
     hooked, vouched = BayesResNet(5), Counting(5)
     hooked.first.register_forward_hook(lambda *_: None)
     vouched.capturable = True
@@ -138,15 +154,47 @@ def test_only_known_parts_are_recorded():
     own_noise = BayesResNet(5, likelihood=type("Own", (GaussianNoise,), {"__module__": "mine"})())
     assert not any(map(capturable, [Counting(5), hooked, own_prior, own_noise]))
     for net, kind in [(BayesResNet(5), GraphEngine), (vouched, GraphEngine), (Counting(5), TorchEngine)]:
-        assert type(gpu_engine([net], [some_data()], [0], CPU, 32)) is kind
+        assert type(gpu_engine(net)) is kind
 
 
-def test_a_failed_recording_falls_back_to_the_plain_engine():
+def test_a_failed_recording_falls_back_to_the_plain_engine(gpu_engine):
     net, chunk = Reading(5, 8, seed=0), next(plan(Schedule(3), 70, [0], 3))
     net.capturable = True
     expected = TorchEngine([net], [some_data()], [0], CPU).run(chunk)
     with pytest.warns(UserWarning, match="No CUDA graph"):
-        assert torch.equal(gpu_engine([net], [some_data()], [0], CPU, 32).run(chunk), expected)
+        assert torch.equal(gpu_engine(net).run(chunk), expected)
+
+
+@pytest.mark.parametrize(
+    "version, told", [("2.11.0+cu128", 1), ("2.13.1", 1), ("2.14.0+cu130", 0), ("3.0.0", 0)]
+)
+def test_a_graph_is_told_of_its_generator_only_where_torch_needs_that(version, told, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    monkeypatch.setattr(cuda_graphs, "_side_stream", MagicMock())
+    for name in ("CUDAGraph", "current_device", "current_stream", "device", "graph", "stream"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    graph = cuda_graphs.record(lambda: None, ["a generator"], torch.device("cuda"))
+    assert graph.register_generator_state.call_count == told
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_separate_fit_leaves_the_global_generators_as_they_were(device, monkeypatch):
+    net, reseeded = BayesResNet(5, 4, seed=0), []
+    net.unused = torch.nn.LayerNorm(1)
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", reseeded.append)  # which torch.manual_seed calls
+    before = [torch.get_rng_state(), *torch.cuda.get_rng_state_all()]
+    a, b, other = (train(copy.deepcopy(net), some_data(), Schedule(3), s, device=device) for s in (1, 1, 2))
+    assert_close([torch.get_rng_state(), *torch.cuda.get_rng_state_all()], before)
+    assert not reseeded and np.array_equal(a, b) and not np.array_equal(a, other)
+
+
+def test_a_pruned_layer_names_no_unit_twice():
+    """So `index_add` on its units, and the gradient of `index_select`, are deterministic on CUDA too."""
+    scattered = BayesResNet(5, 20, 4, seed=0)
+    for i, layer in enumerate(scattered.layers()):
+        silence_rows(layer, layer.reads % 3 != i % 3)
+    for layer in [*remove_dead(scattered).layers(), *pruned(0).layers()]:
+        assert (layer.reads.diff() > 0).all() and (layer.writes.diff() > 0).all()
 
 
 def tiny_profile():
@@ -184,6 +232,18 @@ def test_a_job_for_a_gpu_gives_each_fit_what_it_gets_alone(id, method, size):
         assert_close(together.arrays, alone.arrays)
 
 
+def pretend_gpu(monkeypatch, capability, fault=None):
+    """A GPU on which the kernels' test ends with `fault`. Returns the list of the kernels that get tested."""
+    tested = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(triton_engine, "find_spec", lambda name: True)
+    monkeypatch.setattr(triton_engine, "launcher_of", MagicMock())
+    monkeypatch.setattr(triton_engine, "self_test", lambda kernel, device: tested.append(kernel) or fault)
+    return tested
+
+
 def test_pbp_stays_on_the_cpu_and_says_so(monkeypatch):
     devices, remarks = set(), []
 
@@ -192,12 +252,53 @@ def test_pbp_stays_on_the_cpu_and_says_so(monkeypatch):
         return number, [Outcome({}, {}) for _ in job.fits]
 
     monkeypatch.setattr(runner, "run_job", note_the_device)
-    monkeypatch.setattr(reproduce, "triton_runs_on", lambda device: False)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
+    pretend_gpu(monkeypatch, (6, 0))
     results = Run(tiny_profile(), "cuda", jobs=1, say=remarks.append)(find_experiment("add-table1"))
     assert devices == {(True, "cpu"), (False, "cuda")} and results.provenance["on_cpu"] == ["pbp"]
-    assert remarks == ["add-table1: no GPU version of pbp, so those fits run on the CPU."]
+    assert remarks == [
+        "add-table1: no GPU version of pbp, so those fits run on the CPU.",
+        "a GPU (capability 6.0) trains with CUDA graphs: the kernels need a GPU of capability 7.5 or more.",
+    ]
+
+
+@pytest.mark.parametrize(
+    "capability, fault, why",
+    [
+        ((7, 5), None, None),
+        ((9, 0), None, None),
+        ((7, 0), None, "need a GPU of capability 7.5"),
+        ((7, 5), "it differs", r"resnet kernel failed its test \(it differs"),
+    ],
+)
+def test_the_device_and_the_test_choose_between_kernels_and_graphs(
+    capability, fault, why, monkeypatch, caplog
+):
+    tested, remarks = pretend_gpu(monkeypatch, capability, fault), []
+    for kind in (GraphEngine, triton_engine.TritonEngine):
+        monkeypatch.setattr(kind, "__post_init__", lambda self: None)
+    make = partial(make_engine, [BayesResNet(5)], [some_data()], [0], 32, device=torch.device("cuda"))
+    engines._say_once.cache_clear()
+    with caplog.at_level("INFO", "add_nbs"):
+        assert {type(make()), type(make())} == {GraphEngine if why else triton_engine.TritonEngine}
+    assert Run(tiny_profile(), "cuda", say=remarks.append).batches == (not why)
+    assert len(remarks) == 1 and remarks == caplog.messages and bool(tested) == (capability >= (7, 5))
+    assert re.search(f"with CUDA graphs: .*{why}" if why else "with the Triton kernels", remarks[0])
+    for insist in (partial(make, engine="triton"), partial(Run, tiny_profile(), "cuda", engine="triton")):
+        with pytest.raises(UserError, match=why) if why else nullcontext():
+            insist()
+
+
+@pytest.mark.parametrize("missing", ["a C compiler", "Python.h", None])
+def test_a_kernel_that_cannot_be_built_names_what_is_missing(missing, monkeypatch, tmp_path):
+    def fail(*arguments):
+        raise RuntimeError("no launcher")
+
+    monkeypatch.setattr(triton_engine, "gap_to_torch", fail)
+    monkeypatch.setenv("CC", str(tmp_path / "absent") if missing == "a C compiler" else sys.executable)
+    monkeypatch.setattr(sysconfig, "get_path", lambda *arguments: str(tmp_path))
+    (tmp_path / ("other.h" if missing == "Python.h" else "Python.h")).touch()
+    fault = triton_engine.self_test.__wrapped__("resnet", CPU)
+    assert fault.startswith(f"Triton needs {missing}" if missing else "Runtime") and "no launcher" in fault
 
 
 def test_the_command_without_a_gpu_gives_a_plain_message(monkeypatch, tmp_path, capsys):
@@ -211,7 +312,7 @@ def test_the_command_without_a_gpu_gives_a_plain_message(monkeypatch, tmp_path, 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_on_a_gpu_a_step_never_waits_for_the_host(name):
     nets, data = stack_of(name)
-    engine = GraphEngine(nets, [data] * 2, [0, 1], torch.device("cuda"), 32)
+    engine = GraphEngine(nets, [data] * 2, [0, 1], torch.device("cuda"))
     assert isinstance(engine.graph, torch.cuda.CUDAGraph)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -233,9 +334,9 @@ def test_on_a_gpu_any_network_trains_and_follows_its_seed(network):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("error:No CUDA graph", "error:The .* kernel failed")
+@pytest.mark.filterwarnings("error:No CUDA graph")
 @pytest.mark.parametrize("id", CATALOGUE)
 def test_on_a_gpu_every_experiment_runs(id):
-    results = Run(tiny_profile(), "cuda", jobs=2)(find_experiment(id))
+    results = Run(tiny_profile(), "cuda", jobs=2, engine="triton")(find_experiment(id))
     assert results.provenance["hardware"] == torch.cuda.get_device_name()
     assert "rmse" not in results.rows or np.isfinite(results.rows["rmse"].dropna()).all()

@@ -25,10 +25,10 @@ def test_a_baseline_gets_its_kernel_whatever_was_imported():
 import sys, torch
 from add_nbs.baselines.dropout import DropoutNet
 from add_nbs.baselines.vmg import VMGNet
-from add_nbs.training.engines import KERNELS, choose_engine
+from add_nbs.training.engines import KERNELS, FusedEngine, engine_for
 before = list(KERNELS)
 assert "add_nbs.baselines.fused_vmg" not in sys.modules
-assert {choose_engine("auto", net, torch.device("cpu")) for net in (DropoutNet(3), VMGNet(3, 10))} == {"fused"}
+assert engine_for("auto", [DropoutNet(3), VMGNet(3, 10)], torch.device("cpu")) is FusedEngine
 assert KERNELS == before
 """
     subprocess.run([sys.executable, "-c", code], check=True)

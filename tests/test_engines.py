@@ -18,7 +18,7 @@ from add_nbs.networks.horseshoe import HorseshoeNet
 from add_nbs.networks.likelihoods import CountNoise, StudentNoise
 from add_nbs.networks.resnet import BayesResNet
 from add_nbs.priors.scales import PRIORS
-from add_nbs.training.engines import choose_engine
+from add_nbs.training.engines import engine_for
 from add_nbs.training.recipes import RECIPES
 from add_nbs.training.schedules import Schedule, TrainingSet
 from add_nbs.training.train import train
@@ -137,7 +137,7 @@ def test_a_hyperprior_of_ones_own_goes_to_the_torch_engine():
             return M / (2 * D)
 
     net = BayesResNet(5, hyperprior=Halved())
-    assert choose_engine("auto", net, torch.device("cpu")) == "torch"
+    assert engine_for("auto", [net], torch.device("cpu")).__name__ == "TorchEngine"
     with pytest.raises(UserError, match="engine='torch'"):
         train(net, some_data(), Schedule(1), engine="fused")
 

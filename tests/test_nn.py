@@ -18,9 +18,10 @@ from add_nbs.networks.base import BayesianNetwork, draw_outputs, stack
 from add_nbs.networks.likelihoods import Categorical, GaussianNoise
 from add_nbs.networks.removal import remove_dead, silence_block
 from add_nbs.networks.resnet import ACTIVATIONS, BayesLinear
-from add_nbs.training.engines import choose_engine
+from add_nbs.training.engines import FusedEngine, engine_for
 from add_nbs.training.pruning import prune
 from add_nbs.training.schedules import Schedule, TrainingSet
+from add_nbs.training.torch_engine import TorchEngine
 from add_nbs.training.train import train
 
 
@@ -282,7 +283,9 @@ def test_an_activation_reaches_every_path(activation):
     expected = (h + f(h @ a.mu + a.bias) + f(b.bias)) @ last.mu + last.bias
     for function in (net, net.sample_function(), remove_dead(net)):
         assert_close(function(x), expected)
-    assert choose_engine("auto", net, torch.device("cpu")) == ("fused" if activation == "relu" else "torch")
+    assert engine_for("auto", [net], torch.device("cpu")) is (
+        FusedEngine if activation == "relu" else TorchEngine
+    )
     assert prune(net, TrainingSet(x, x[:, 0])).activation == activation
 
 

@@ -1,18 +1,23 @@
 """The sampler's two engines agree, and a chain that fails is never averaged in."""
 
 import copy
+import re
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
-from engine_checks import some_data
+from engine_checks import Tape, some_data
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from add_nbs import HalfCauchy
 from add_nbs.errors import DivergenceError, UserError
 from add_nbs.sampling import chains
 from add_nbs.sampling.chains import Plan, sample
+from add_nbs.sampling.gibbs import add_at
 from add_nbs.sampling.kernel import Fused
 from add_nbs.sampling.likelihoods import Categorical, Count, Gaussian, StudentT, known_noise
 from add_nbs.sampling.link import Link
@@ -109,19 +114,76 @@ def test_the_engines_agree_on_undoing():
     assert (seen.undone == 3).all() and moved < 1e-6
 
 
+class Transfers(Posterior):
+    """Notes each copy to the device as `<` and each copy back as `>`, and makes them within `allowed()`."""
+
+    def __init__(self, model, data, device, allowed):
+        self.copies, self.allowed = "", allowed
+        super().__init__(model, data, device)
+
+    def tensor(self, array):
+        self.copies += "<"
+        with self.allowed():
+            return super().tensor(array)
+
+    def array(self, tensor):
+        self.copies += ">"
+        with self.allowed():
+            return np.zeros(tensor.shape, "f4") if tensor.is_meta else super().array(tensor)
+
+    def log_likelihood(self, *arguments):
+        self.copies += "."
+        return super().log_likelihood(*arguments)
+
+
+def assert_the_host_has_no_part(post, data, watching):
+    state, tiling, on_batches, exact = orders_for(post.model, data)
+    with watching:
+        batch_sweeps(post, tiling, state, on_batches)
+        exact_sweeps(post, state, exact)
+    assert re.fullmatch(r"(<+\.+>+){2}", post.copies)
+
+
 @pytest.mark.parametrize("name", LIKELIHOODS)
-def test_a_gradient_in_torch_needs_no_value_on_the_host(name):
+def test_the_host_has_no_part_in_the_torch_steps(name):
     model, data = problem(name)
-    post = Posterior(model, data, "meta")
-    assert post.log_likelihood(torch.empty(2, model.network.size, device="meta"), slice(None), post.weights)[
-        1
-    ].is_meta
+    assert_the_host_has_no_part(Transfers(model, data, "meta", _disable_current_modes), data, tape := Tape())
+    assert {t.device.type for t in tree_leaves(tape.calls) if torch.is_tensor(t)} == {"meta"}
+    assert not [op for op, *_ in tape.calls if "index_add" in str(op)]  # which races on CUDA
+
+
+def test_sums_by_node_are_the_same_on_and_off_the_cpu():
+    class OffTheCPU(torch.Tensor):
+        is_cpu = False
+
+    totals, nodes, terms = torch.ones(2, 4), torch.tensor([2, 0, 2, 2, 0]), torch.arange(10.0).view(2, 5)
+    for own in (totals, totals.as_subclass(OffTheCPU)):
+        assert add_at(own, nodes, terms).tolist() == [[6, 1, 6, 1], [16, 1, 21, 1]]
+
+
+@contextmanager
+def waits_are(mode):
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode(mode)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 @pytest.mark.gpu
-def test_the_engines_agree_on_a_gpu():
-    both_engines(*problem("mixture"), "cuda")
-    assert np.isfinite(sample(*problem("mixture"), Plan(200, 200, device="cuda"))).all()
+@pytest.mark.parametrize("name", LIKELIHOODS)
+def test_on_a_gpu_the_engines_agree_and_a_step_never_waits_for_the_host(name):
+    model, data = problem(name)
+    both_engines(model, data, "cuda")
+    post = Transfers(model, data, "cuda", lambda: waits_are("default"))
+    assert_the_host_has_no_part(post, data, waits_are("error"))
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_one_seed_gives_one_result():
+    first, second = (sample(*problem("mixture"), Plan(200, 200, device="cuda")) for _ in range(2))
+    assert np.isfinite(first).all() and np.array_equal(first, second)
 
 
 @pytest.mark.parametrize("plan", BOTH)

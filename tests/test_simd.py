@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
+from engine_checks import normals
 from scipy import stats
-
-from add_nbs.training.simd.maths import normals
 
 MARGIN = 4.5
 

@@ -17,7 +17,7 @@ from add_nbs.networks.removal import remove_dead, silence_block, silence_rows
 from add_nbs.networks.resnet import BayesResNet
 from add_nbs.networks.structured import MatrixNormalResNet, correlations, row_squares
 from add_nbs.priors.scales import PRIORS
-from add_nbs.training.engines import choose_engine
+from add_nbs.training.engines import engine_for
 from add_nbs.training.pruning import Judge, prune
 from add_nbs.training.schedules import Schedule
 from add_nbs.training.train import train
@@ -28,7 +28,10 @@ X = torch.tensor(some_data().x)
 def test_the_kernel_never_gets_it():
     plain, cpu = BayesResNet(5, 4), torch.device("cpu")
     net = MatrixNormalResNet(plain)
-    assert [choose_engine("auto", each, cpu) for each in (plain, net)] == ["fused", "torch"]
+    assert [engine_for("auto", [each], cpu).__name__ for each in (plain, net)] == [
+        "FusedEngine",
+        "TorchEngine",
+    ]
     with pytest.raises(UserError, match="engine='torch'"):
         train(net, some_data(), Schedule(1), engine="fused")
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from engine_checks import SEED, assert_engines_agree, some_data
+from races import watched
 from test_cuda import pruned
 from test_horseshoe import MODELS, stirred
 from torch.testing import assert_close
@@ -22,12 +23,9 @@ from add_nbs.errors import DivergenceError, UserError
 from add_nbs.experiments.speed.gpu import GPU, as_table, gpu_timings
 from add_nbs.networks import likelihoods
 from add_nbs.networks.removal import remove_dead, silence_rows
-from add_nbs.training import engines
-from add_nbs.training.cuda_graphs import GraphEngine
 from add_nbs.training.gpu import engine, launcher
 from add_nbs.training.gpu.engine import TorchTwin, TritonEngine
 from add_nbs.training.gpu.packing import Layout
-from add_nbs.training.gpu.races import watched
 from add_nbs.training.schedules import Schedule, TrainingSet, plan
 from add_nbs.training.train import train
 
@@ -80,10 +78,11 @@ class Watched(TritonEngine):
 
 
 def triton_and_torch(by_hand, by_autograd, data, batch_size):
-    kernel = Watched([by_hand], [data], [SEED], DEVICE, batch_size)
+    kernel = Watched([by_hand], [data], [SEED], DEVICE, batch_size=batch_size)
 
     def gradient(parameter):
-        return kernel.layouts[0].unpack(kernel.resident.states()[0], of_gradients=True)[parameter]
+        (state,), length = kernel.resident.states(), kernel.packs[0].records[0]["length"]
+        return kernel.layouts[0].unpack(np.roll(state, -length))[parameter]  # it lies so far after its value
 
     return kernel, TorchTwin(by_autograd, kernel), gradient
 
@@ -231,30 +230,20 @@ def test_a_kernel_that_fails_its_test_is_set_aside(fault, monkeypatch):
 
     monkeypatch.setattr(launcher, "launch", launch)
     monkeypatch.setattr(engine, "trial_fits", lambda kernel: trials)
-    engine._verdict.cache_clear()
+    engine.self_test.cache_clear()
     try:
-        with pytest.warns(RuntimeWarning, match=fault) if fault else nullcontext():
-            assert engine.trusted("resnet", DEVICE) == (fault is None)
-        before = len(launches)
-        assert engine.trusted("resnet", DEVICE) == (fault is None) and len(launches) == before
+        found, before = engine.self_test("resnet", DEVICE), len(launches)
+        assert fault in found if fault else found is None
+        assert engine.self_test("resnet", DEVICE) == found and len(launches) == before
     finally:
-        engine._verdict.cache_clear()
+        engine.self_test.cache_clear()
 
 
-def test_train_falls_back_to_a_graph(monkeypatch):
-    monkeypatch.setattr(engines, "trusted", lambda kernel, device: False)
-    monkeypatch.setattr(engines, "gpu_engine", lambda *arguments: GraphEngine)
-    assert (
-        engines.make_engine([BayesResNet(5)], [some_data()], [0], 32, "auto", torch.device("cuda"))
-        is GraphEngine
-    )
-
-
-SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # the most that one block may have
+SHARED_MEMORY = {75: 64 * 1024, 80: 163 * 1024, 90: 227 * 1024}  # the most that one block may have
 
 
 @pytest.mark.parametrize("kernel, capability", list(product(launcher.GPU_KERNELS, SHARED_MEMORY)))
-def test_it_compiles_for_an_a100_and_an_h100(kernel, capability):
+def test_it_compiles_for_a_t4_an_a100_and_an_h100(kernel, capability):
     command = [sys.executable, Path(__file__).with_name("compile_for_gpus.py"), kernel, str(capability)]
     found = json.loads(subprocess.check_output(command))
     assert 0 < found["shared"] <= SHARED_MEMORY[capability] and not found["early_loads"]
@@ -274,7 +263,7 @@ def test_the_benchmark_runs_and_writes_the_manual(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", launcher.GPU_KERNELS)
 def test_on_a_gpu_each_kernel_passes_its_test(kernel):
-    assert engine.trusted(kernel, DEVICE)
+    assert engine.why_no_kernels(DEVICE, [kernel]) is None
 
 
 @pytest.mark.gpu

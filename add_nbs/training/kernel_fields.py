@@ -13,7 +13,7 @@ from ..networks import likelihoods
 from ..networks.resnet import BayesLinear, BayesResNet
 from ..priors.hyperpriors import HalfCauchy, InverseGamma, LogUniform
 
-# %% ../../nbs/training/08_kernel_fields.ipynb #20e93d22
+# %% ../../nbs/training/08_kernel_fields.ipynb #6f7fee64
 CONSTANT, VARYING, CLASSES, STUDENT, COUNTS = range(5)
 _KINDS = {
     likelihoods.GaussianNoise: CONSTANT,
@@ -26,7 +26,7 @@ _KINDS = {
 }
 
 
-def is_plain(net: Any, network: type, layer: type) -> bool:
+def is_plain(net: Any, network: Any, layer: Any) -> bool:
     """Whether `net` is exactly such a `network` of such layers, unfrozen, with a likelihood that kernels know."""
     if type(net) is not network or type(net.likelihood) not in _KINDS:
         return False
