@@ -19,11 +19,12 @@ from test_cuda import tiny_profile
 from add_nbs import BayesResNet, BNNRegressor
 from add_nbs.cli import main
 from add_nbs.errors import DivergenceError
-from add_nbs.experiments.catalogue import CATALOGUE
+from add_nbs.experiments.catalogue import CATALOGUE, find_experiment
 from add_nbs.experiments.harness.batching import batching
-from add_nbs.experiments.harness.experiment import Fit, Job, Outcome
+from add_nbs.experiments.harness.experiment import Fit, Job, Outcome, Results
 from add_nbs.experiments.harness.runner import FitCache, run_fits
-from add_nbs.experiments.reproduce import Run, reproduce, stored
+from add_nbs.experiments.harness.settings import load_profile
+from add_nbs.experiments.reproduce import Run, reproduce
 from add_nbs.training.gpu import launcher
 from add_nbs.training.schedules import Schedule, TrainingSet
 from add_nbs.training.train import train
@@ -108,12 +109,17 @@ def test_an_estimator_sends_its_members_from_their_threads(monkeypatch):
     assert len(seeds) >= 2 and outcome.row["seconds"] > 200
 
 
-def test_the_dry_run_says_what_stays_on_the_cpu_and_writes_nothing(tmp_path, capsys):
-    command = ["reproduce", "hs-width", "hs-rl", "--dry-run", "--out", str(tmp_path / "out")]
-    assert main([*command, "--profile", "paper"]) == 0
-    said, (width, rl) = capsys.readouterr().out, (stored(id).rows["seconds"] / 60 for id in command[1:3])
-    assert f"{len(width) + len(rl):,} fits are not in the cache, and {len(rl)} of them would stay" in said
-    assert f"{rl.sum():,.1f} of the stored run's {rl.sum() + width.sum():,.1f} minutes" in said
+def test_the_dry_run_says_what_stays_on_the_cpu_and_writes_nothing(tmp_path, capsys, monkeypatch):
+    def a_minute_each(id, folder):
+        counts[id] = len(find_experiment(id).fits(profile := load_profile("quick")))
+        return Results(pd.DataFrame({"seconds": [60.0] * counts[id]}), {}, {"settings": profile.used})
+
+    counts = {}
+    monkeypatch.setattr("add_nbs.experiments.reproduce.load", a_minute_each)
+    assert main(["reproduce", "hs-width", "hs-rl", "--dry-run", "--out", str(tmp_path / "out")]) == 0
+    said, total, left = capsys.readouterr().out, sum(counts.values()), counts["hs-rl"]
+    assert f"{total} fits are not in the cache, and {left} of them would stay" in said
+    assert f"{left}.0 of the stored run's {total}.0 minutes" in said
     assert "in the kernels" in said and "one step at a time" in said and not list(tmp_path.iterdir())
 
 

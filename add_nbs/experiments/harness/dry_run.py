@@ -13,12 +13,12 @@ import pandas as pd
 from .batching import place_of
 from .experiment import Fit
 
-# %% ../../../nbs/experiments/harness/10_dry_run.ipynb #fbe0bc9a
+# %% ../../../nbs/experiments/harness/10_dry_run.ipynb #51f7b3ad
 PLACES = {"kernel": "GPU, in the kernels", "stacks": "GPU, stacked in torch", "cpu": "CPU"}
 REASONS = {
     "pbp": "PBP updates its beliefs one row at a time",
     "control": "the agents act in their environments one step at a time",
-    "accuracy": "the default estimator is measured as it runs on a CPU, and so are its rivals",
+    "accuracy": "it measures our sampler or its rivals as they run on a CPU",
 }
 
 
@@ -41,7 +41,7 @@ def dry_run(fits: Sequence[tuple[Fit, str, float]]) -> str:
         stays = left["minutes"].sum()
         summary += f" That is {stays:,.1f} of the stored run's {total:,.1f} minutes ({stays / total:.0%})."
     if untimed:
-        summary += f" {untimed:,} fits have no stored time under these settings."
+        summary += f" {untimed:,} fits have no stored time under these settings, and add no minutes."
     said = [summary, _table(rows, ["where"]), *[_table(left, ["experiment", "why"])] * bool(len(left))]
     return "\n\n".join(
         [*said, "The GPU's fits are still built, scored and pruned on the CPU, as others train."]

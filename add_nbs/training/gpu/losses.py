@@ -137,16 +137,16 @@ def _adam(fit: tl.tensor, rate: tl.tensor, unbias: tl.tensor) -> None:
         tl.store(at + 2 * length, m)
         tl.store(at + 3 * length, v)
 
-# %% ../../../nbs/training/gpu/04_losses.ipynb #a609d065
+# %% ../../../nbs/training/gpu/04_losses.ipynb #5db5e88c
 @triton.jit
 def take_step(
     fit: tl.tensor,
     step: tl.tensor,
     plan: tl.tensor,
     B: tl.constexpr,
-    PREPARE: Any,
-    FORWARD: Any,
-    BACKWARD: Any,
+    PREPARE: tl.constexpr,
+    FORWARD: tl.constexpr,
+    BACKWARD: tl.constexpr,
 ) -> Any:
     """One step, whose rate, correction and KL weight are at `plan`. Returns the loss."""
     layers, c = count(fit, "layers"), tl.load(plan + 2) / number(fit, "size")
