@@ -3,6 +3,8 @@
 import json
 import pkgutil
 import re
+import subprocess
+import sys
 from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote
@@ -17,6 +19,7 @@ from add_nbs.experiments.reproduce import redraw, report_of, stored
 TOP = Path(__file__).parents[1]
 NOTEBOOKS = sorted(nbglob(TOP / "nbs", as_path=True))
 PAGES = [TOP / "README.md", TOP / "CONTRIBUTING.md", *TOP.glob("docs/**/*.md"), *TOP.glob("figures/*.md")]
+CHAPTERS = "annotated", "start", "depth", "horseshoe", "sampling", "results"
 ABSOLUTE_PATH = r"(?<![\w.:/<>~)\]}])/[\w.-]+/[\w.-]+|\b[A-Z]:\\\w"
 
 
@@ -45,13 +48,7 @@ def relative_links(text):
 
 
 def is_chapter(notebook):
-    return notebook.relative_to(TOP / "nbs").parts[0] in (
-        "start",
-        "depth",
-        "horseshoe",
-        "sampling",
-        "results",
-    )
+    return notebook.relative_to(TOP / "nbs").parts[0] in CHAPTERS
 
 
 def module_of(notebook):
@@ -103,6 +100,16 @@ def test_next_and_last_chapter_mean_the_neighbours_in_the_folder():
     assert said and said - true == set()
 
 
+@pytest.mark.parametrize("path", sorted(TOP.glob("nbs/annotated/*.ipynb")), ids=lambda path: path.stem)
+def test_a_walk_through_stands_alone_without_its_hidden_cells(path):
+    sources = ["".join(cell["source"]) for cell in cells(path) if cell["cell_type"] == "code"]
+    shown = "\n".join(source for source in sources if not source.startswith("#| hide"))
+    imported = set(re.findall(r"(?m)^(?:import|from) (\w+)", shown)) - sys.stdlib_module_names
+    assert imported == {"torch", "numpy", "scipy", "matplotlib", "IPython"}
+    lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F821", "-"]  # undefined names
+    assert subprocess.run(lint, input=shown.encode(), check=False).returncode == 0
+
+
 def test_links_are_seen():
     text = "[a](b.md#c), ![d](../e.png), [`f`](g%20h), [i](https://j.org), [k](#l), `m[0](n)`, $[o](p)$"
     assert relative_links(text) == ["b.md", "../e.png", "g h"]
@@ -147,9 +154,11 @@ def test_the_map_has_every_experiment_and_numbered_equation():
 def test_the_report_is_current_and_has_every_claim():
     text = prose(TOP / "figures" / "report.md")
     assert text == report_of(TOP / "figures"), "run: add-nbs reproduce --profile paper --from-results"
-    verdicts = [verdict for id in CATALOGUE for verdict in find_experiment(id).claims(stored(id))]
+    ids = [id for id, (_, title) in CATALOGUE.items() if not title.startswith("Ours")]
+    verdicts = [verdict for id in ids for verdict in find_experiment(id).claims(stored(id))]
+    assert all(f"]({id}.md)" in text and find_experiment(id).finding for id in CATALOGUE)
     assert all(f"| {v.ours} | **{v.outcome}** |" in text and f"| {v.claim} |" in text for v in verdicts)
-    counts = re.findall(r"(?<=\| )\d+(?= \|)", text.partition("\n## ")[0])
+    counts = re.findall(r"(?<=\| )\d+(?= \|)", text.partition("## The count")[2].partition("\n## ")[0])
     assert sum(map(int, counts)) == len(verdicts)
 
 

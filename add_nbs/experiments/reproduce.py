@@ -6,7 +6,7 @@
 __all__ = ['Run', 'default_out', 'gallery_of', 'report_of', 'reproduce', 'rehearsal', 'redraw', 'live', 'stored', 'show_picture',
            'show_findings']
 
-# %% ../../nbs/experiments/02_reproduce.ipynb #81ec74b5
+# %% ../../nbs/experiments/02_reproduce.ipynb #24eb111e
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +21,6 @@ from ..data.uci import DATASETS, YEAR, MissingData, load_table
 from ..errors import DataError, UserError, require_choice
 from .accuracy.table_folders import MissingTables
 from .catalogue import CATALOGUE, find_experiment
-from .cover import COVER_SOURCES, cover
 from .harness.batching import batching
 from .harness.cluster import MACHINE, Cluster
 from .harness.dry_run import dry_run
@@ -44,7 +43,7 @@ from ..style import show
 from ..training.gpu.engine import device_name, why_no_kernels
 from ..training.train import choose_device
 
-# %% ../../nbs/experiments/02_reproduce.ipynb #1b6b6d6b
+# %% ../../nbs/experiments/02_reproduce.ipynb #839e4354
 @dataclass
 class Run:
     """How to run experiments. `say` receives remarks, and `progress` shows a bar on standard error."""
@@ -187,7 +186,7 @@ def _check_out(out: Path, profile: str | None) -> None:
             )
     (out / "results").mkdir(parents=True, exist_ok=True)
 
-# %% ../../nbs/experiments/02_reproduce.ipynb #3b61f732
+# %% ../../nbs/experiments/02_reproduce.ipynb #afa1bc9f
 def gallery_of(out: Path) -> str:
     """The gallery of all the results that `out` holds."""
     return gallery([(find_experiment(id), load(id, out)) for id in _stored_in(out)])
@@ -200,8 +199,6 @@ def report_of(out: Path) -> str:
 
 
 def _write_overviews(out: Path) -> Iterator[Path]:
-    if set(COVER_SOURCES) <= set(_stored_in(out)):
-        yield write_atomically(out / "cover.png", cover(*(load(id, out) for id in COVER_SOURCES)))
     yield write_atomically(out / "README.md", gallery_of(out))
     yield write_atomically(out / "report.md", report_of(out))
 
