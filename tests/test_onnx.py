@@ -13,7 +13,8 @@ import add_nbs
 from add_nbs import BNNClassifier, BNNRegressor
 from add_nbs.errors import UserError
 from add_nbs.estimator.serving import onnx_files
-from add_nbs.estimator.serving.onnx_files import write_onnx
+from add_nbs.estimator.serving.onnx_files import WithSpread, write_onnx
+from add_nbs.estimator.several_targets import SideBySide
 
 rng = np.random.default_rng(0)
 Z = rng.normal(size=(400, 3))
@@ -43,7 +44,8 @@ def test_every_kind_of_regression_is_a_column_of_one_file(tmp_path):
             1e-9 * (y + 3), **TRAINED | dict(depth=1), prior="regularized-horseshoe", noise="constant"
         ),
     }
-    path = write_onnx(tmp_path / "model.onnx", list(predictors.values()), target_names=list(predictors))
+    module = WithSpread(SideBySide(list(predictors.values())))
+    path = write_onnx(tmp_path / "model.onnx", module, ["x0", "x1", "x2"], targets=list(predictors))
     session, names = opened(path)
     assert names == {"feature_names": ["x0", "x1", "x2"], "target_names": list(predictors)}
     for rows in (1, 7, 400):
@@ -79,9 +81,7 @@ def test_a_classifier_gives_its_probabilities(classifier, tmp_path):
 
 
 def test_a_refusal_names_its_cause_and_writes_nothing(classifier, tmp_path, monkeypatch):
-    with pytest.raises(UserError, match="one classifier"):
-        write_onnx(tmp_path / "model.onnx", [classifier.draws_] * 2)
     monkeypatch.setattr(onnx_files, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"add-nbs\[onnx\]"):
-        write_onnx(tmp_path / "model.onnx", classifier.draws_)
+        classifier.to_onnx(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())

@@ -5,7 +5,9 @@ import io
 import json
 import pickle
 import re
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -21,7 +23,7 @@ from add_nbs import BNNClassifier, BNNRegressor, load
 from add_nbs.cli import main
 from add_nbs.commands.held_out import held_out_rows, score
 from add_nbs.errors import UserError
-from add_nbs.estimator import sampled_fit
+from add_nbs.estimator import doubts, estimators, sampled_fit
 from add_nbs.estimator.report import page as report
 from add_nbs.tables.columns import DataWarning
 
@@ -129,7 +131,28 @@ def test_a_warning_comes_once_and_names_its_target_if_it_has_one():
     ]
     [far] = [warning.message for warning in caught if "Far from" in str(warning.message)]
     assert isinstance(far, DataWarning) and re.match("Target 'wear': .* row 9", str(far))
+    assert {warning.filename for warning in caught if warning.message is far} == {__file__}
     assert str(far) in model.doubts_ and model.summary().count("often too narrow") == 1
+
+
+def test_fits_in_two_threads_name_their_own_targets_and_leave_the_warnings_machinery_alone(monkeypatch):
+    both, shown, fit_target = threading.Barrier(2, timeout=60), [], estimators.fit_target
+
+    def in_step(*arguments):
+        both.wait()
+        shown.append(warnings.showwarning)
+        return fit_target(*arguments)
+
+    def fit(prefix):
+        wild = Y.assign(wear=Y.wear.mask(Y.index == 9, 50)).add_prefix(prefix)
+        BNNRegressor(**SAMPLED | {"steps": 20}).fit(X, wild)
+
+    monkeypatch.setattr(estimators, "fit_target", in_step)
+    with warnings.catch_warnings(record=True, action="always") as caught, ThreadPoolExecutor(2) as pool:
+        list(pool.map(fit, ["my ", "your "]))
+        assert set(shown) == {warnings.showwarning}
+    far = sorted(str(warning.message).split(":")[0] for warning in caught if "Far from" in str(warning.message))
+    assert far == ["Target 'my wear'", "Target 'your wear'"]
 
 
 @pytest.mark.parametrize(
@@ -144,20 +167,21 @@ def test_a_warning_comes_once_and_names_its_target_if_it_has_one():
     ],
 )
 def test_a_bad_target_is_named_before_any_training(y, message, monkeypatch):
-    monkeypatch.setattr(BNNRegressor, "_fit", lambda *_: pytest.fail("training started"))
+    monkeypatch.setattr(estimators, "fit_target", lambda *_: pytest.fail("training started"))
     with pytest.raises(UserError, match=message):
         BNNRegressor(**TINY).fit(X, y)
 
 
 def test_a_fit_that_fails_names_its_target_and_leaves_no_model(monkeypatch):
-    model, fit = BNNRegressor(**TINY | {"steps": 20, "inference": "variational"}).fit(X, Y), BNNRegressor._fit
+    model = BNNRegressor(**TINY | {"steps": 20, "inference": "variational"}).fit(X, Y)
+    fit_target = estimators.fit_target
 
-    def fail_on_wear(self, *arguments):
-        if fit(self, *arguments).target_name_ == "wear":
+    def fail_on_wear(*arguments):
+        if (fit := fit_target(*arguments)).name == "wear":
             raise UserError("it went wrong")
-        return self
+        return fit
 
-    monkeypatch.setattr(BNNRegressor, "_fit", fail_on_wear)
+    monkeypatch.setattr(estimators, "fit_target", fail_on_wear)
     with pytest.raises(UserError, match="^Target 'wear': it went wrong"):
         model.fit(X, Y)
     with pytest.raises(NotFittedError):
@@ -262,10 +286,7 @@ def test_a_classifier_is_compared_with_the_shares_of_the_classes(fit):
 
 
 def test_without_a_score_the_fits_own_warning_comes_first(fit, monkeypatch, tmp_path):
-    describe = BNNRegressor.describe
-    monkeypatch.setattr(
-        BNNRegressor, "describe", lambda m: describe(m) | {"no_signal": "It found <nothing>."}
-    )
+    monkeypatch.setattr(doubts, "no_signal", lambda *_: "It found <nothing>.")
     out = fit(X.join(Y)[:5], ["cost"], "--report", "page.html").out
     assert out.startswith("It found <nothing>.\n") and "no score" in out
     assert first_paragraph((tmp_path / "page.html").read_text("utf-8")) == "It found <nothing>."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_output', 'choose_task', 'split_table', 'fit_table', 'fit_record', 'facts', 'account']
 
-# %% ../../nbs/commands/01_fit_table.ipynb #b7f9c3e0
+# %% ../../nbs/commands/01_fit_table.ipynb #2911c1b0
 import atexit
 import gc
 import os
@@ -24,7 +24,9 @@ from .held_out import assess, held_out_groups, held_out_rows, latest_rows
 from ..errors import DataError, UserError
 from ..estimator.calibration import FEWEST_ROWS
 from ..estimator.encoding import Encoder
-from ..estimator.estimators import MAX_CLASSES, BNNClassifier, BNNRegressor, check_targets
+from ..estimator.estimators import BNNClassifier, BNNRegressor
+from ..estimator.fitting import check_targets
+from ..estimator.given_targets import MAX_CLASSES
 from ..estimator.serving.onnx_files import require_onnx
 from ..estimator.several_targets import no_signal
 from add_nbs.tables.columns import (
@@ -356,7 +358,7 @@ def fit_table(
             say(f"Wrote {report}.")
     return model
 
-# %% ../../nbs/commands/01_fit_table.ipynb #2508f22d
+# %% ../../nbs/commands/01_fit_table.ipynb #d5f2fb8b
 def fit_record(model: BNNRegressor | BNNClassifier) -> dict[str, Any]:
     """What `fit_table` kept in a model. It is empty for a model that was fitted in Python."""
     record = model.metadata_.get("fit")
@@ -373,7 +375,7 @@ def _notes(model: BNNRegressor | BNNClassifier) -> list[str]:
 def _alerts(model: BNNRegressor | BNNClassifier) -> list[str]:
     if (record := fit_record(model)).get("held_out"):
         return [*map(str, record.get("alerts") or [])]
-    return no_signal(model)
+    return no_signal(model._fits)
 
 
 def facts(model: BNNRegressor | BNNClassifier) -> dict[str, Any]:

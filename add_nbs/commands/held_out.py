@@ -5,23 +5,23 @@
 # %% auto #0
 __all__ = ['held_out_groups', 'latest_rows', 'held_out_rows', 'score', 'assess']
 
-# %% ../../nbs/commands/03_held_out.ipynb #73e60748
+# %% ../../nbs/commands/03_held_out.ipynb #688500f6
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.linear_model import LogisticRegression, RidgeCV
-from sklearn.model_selection import GroupShuffleSplit, TimeSeriesSplit
+from sklearn.model_selection import GroupShuffleSplit
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from ..data.metrics import rmse
 from ..errors import DataError
-from ..tables.columns import checked_values, counted, kind_of, labels
+from ..tables.columns import checked_values, counted, kind_of, labels, rounded
 from ..training.threads import side_by_side
 
-# %% ../../nbs/commands/03_held_out.ipynb #8f377466
+# %% ../../nbs/commands/03_held_out.ipynb #aba4a3fa
 def held_out_groups(groups: pd.Series, seed: int) -> np.ndarray:
     """A mask of the rows of some whole groups."""
     codes, names = labels(groups, literal=True)
@@ -33,11 +33,8 @@ def held_out_groups(groups: pd.Series, seed: int) -> np.ndarray:
         raise DataError(
             f"--group needs at least 3 groups, and {groups.name!r} has {len(names)}: leave it out"
         )
-    _, held = next(
-        GroupShuffleSplit(test_size=min(0.2, 10_000 / len(codes)), random_state=seed).split(
-            codes, groups=codes
-        )
-    )
+    splitter = GroupShuffleSplit(test_size=min(0.2, 10_000 / len(codes)), random_state=seed)
+    _, held = next(splitter.split(codes, groups=codes))
     return np.isin(np.arange(len(codes)), held)
 
 
@@ -48,8 +45,7 @@ def latest_rows(column: pd.Series) -> np.ndarray:
     times = checked_values(column, kind)
     if len(known := np.sort(times[~np.isnan(times)])) < 5 or known[0] == known[-1]:
         raise DataError(f"--time needs five rows or more, at different times, and {column.name!r} lacks them")
-    *_, (_, last) = TimeSeriesSplit(2, test_size=min(len(known) // 5, 10_000)).split(known)
-    return (times >= known[last[0]]) & (times > known[0])
+    return (times >= known[-min(len(known) // 5, 10_000)]) & (times > known[0])
 
 # %% ../../nbs/commands/03_held_out.ipynb #a7c1e3f1
 def held_out_rows(y: pd.Series | pd.DataFrame, task: str, seed: int) -> np.ndarray:
@@ -98,15 +94,11 @@ def score(
         scores[f"{prefix}log_loss"] = float(losses[prefix].mean())
     return scores | _gain(losses["constant_"], losses[""])
 
-# %% ../../nbs/commands/03_held_out.ipynb #d090947e
-def _plain(value: float) -> str:
-    return f"{value:,.0f}" if 1e3 <= value < 1e12 else f"{value:.4g}"
-
-
+# %% ../../nbs/commands/03_held_out.ipynb #19ce719d
 def _verdict(s: Mapping[str, float], which: str) -> str:
     rows = f"On {counted(int(s['rows']), 'held-out row')}{which}"
     if "rmse" in s:
-        text = f"{rows}: RMSE {_plain(s['rmse'])}, against {_plain(s['linear_rmse'])} for a linear model. "
+        text = f"{rows}: RMSE {rounded(s['rmse'])}, against {rounded(s['linear_rmse'])} for a linear model. "
         text += f"The 90% intervals held {s['coverage90']:.0%} of them."
     else:
         text = f"{rows}: accuracy {s['accuracy']:.1%} and log loss {s['log_loss']:.3g}, "
@@ -115,12 +107,12 @@ def _verdict(s: Mapping[str, float], which: str) -> str:
     text += " The linear model did as well or better." * (s[f"linear_{loss}"] <= s[loss])
     return text + " So few rows give only a rough guide." * (s["rows"] < 30)
 
-# %% ../../nbs/commands/03_held_out.ipynb #9e75350d
+# %% ../../nbs/commands/03_held_out.ipynb #6bcbcd25
 def _no_better(s: Mapping[str, float], target: str) -> str:
     if s["gain"] > s["gain_standard_error"]:
         return ""
     if "rmse" in s:
-        guess, both = "its average", f"RMSE is {_plain(s['rmse'])}, against {_plain(s['constant_rmse'])}"
+        guess, both = "its average", f"RMSE is {rounded(s['rmse'])}, against {rounded(s['constant_rmse'])}"
     else:
         guess = "the classes' shares"
         both = f"log loss is {s['log_loss']:.3g}, against {s['constant_log_loss']:.3g}"
@@ -140,7 +132,7 @@ def assess(
 
     `groups` are those of the held rows, and `which` says in words which rows they are.
     """
-    parts = {part.target_name_: part for part in getattr(model, "estimators_", [model])}
+    parts = {part.target_name_: part for part in model._parts()}
     scores = {
         name: {"rows": int(held.sum()), **score(part, X, y[name] if len(parts) > 1 else y, held, groups)}
         for name, part in parts.items()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_written', 'predictions', 'predict_table']
 
-# %% ../../nbs/commands/02_predict_table.ipynb #52e19451
+# %% ../../nbs/commands/02_predict_table.ipynb #4322c5ee
 import csv
 import shutil
 import warnings
@@ -21,6 +21,7 @@ import pyarrow as pa
 
 from .fit_table import check_output, fit_record
 from ..errors import DataError, UserError
+from ..estimator.encoding import merged
 from ..estimator.estimators import load
 from ..files import open_atomically
 from ..tables.columns import DataWarning, counted, listing, match_names
@@ -77,11 +78,10 @@ def _header(own: list[str], added: list[str], notes: list[str]) -> list[str]:
             notes.append(f"The table has a column {own[position]!r} already: it is written as {name!r}.")
     return as_written(pd.Series(header, dtype=object))
 
-# %% ../../nbs/commands/02_predict_table.ipynb #ce9ff552
+# %% ../../nbs/commands/02_predict_table.ipynb #02a9a70a
 def _can_do_without(model: Any, column: int) -> bool:
-    parts = getattr(model, "estimators_", [model])
     return all(
-        part.relevance_[column] < 0.01 and part.describe().get("noise") != "input-dependent" for part in parts
+        f.relevance[column] < 0.01 and f.how.get("kind_of_noise") != "input-dependent" for f in model._fits
     )
 
 
@@ -111,7 +111,7 @@ def _inputs(model: Any, piece: pd.DataFrame, interpret: Interpreter) -> pd.DataF
         raise DataError(f"column {names[column]!r}, row {X.index[row]}: this model needs a finite number")
     return X
 
-# %% ../../nbs/commands/02_predict_table.ipynb #ea2c6518
+# %% ../../nbs/commands/02_predict_table.ipynb #9d438cbb
 def _pieces(source: Cells, model: Any) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
     """Some rows, and a mask of those that are data."""
     size = max(1, 5_000_000 // (len(model.encoder_.groups) if model.encoder_ else model.n_features_in_))
@@ -152,18 +152,6 @@ def _answers(
     )
 
 
-def _merged(caught: list[warnings.WarningMessage]) -> list[str]:
-    first: dict[object, str] = {}
-    more: dict[object, int] = {}
-    for warning in (record.message for record in caught):
-        topic = warning.topic if isinstance(warning, DataWarning) else str(warning)
-        more[topic] = more[topic] + getattr(warning, "cells", 0) if topic in first else 0
-        first.setdefault(topic, f"Warning: {warning}")
-    return [
-        text + f", and {more[topic]:,} more further down" * bool(more[topic]) for topic, text in first.items()
-    ]
-
-
 @contextmanager
 def _all_or_nothing(out: Path | IO[str]) -> Iterator[IO[str]]:
     """A text file whose content reaches `out` only if the block ends well."""
@@ -176,7 +164,7 @@ def _all_or_nothing(out: Path | IO[str]) -> Iterator[IO[str]]:
     with open_atomically(out, "w", encoding="utf-8", newline="") as file:
         yield file
 
-# %% ../../nbs/commands/02_predict_table.ipynb #5a013a11
+# %% ../../nbs/commands/02_predict_table.ipynb #942c44ea
 def predict_table(
     model_file: Path,
     data: Path,
@@ -210,7 +198,7 @@ def predict_table(
                 zip(*(as_written(column) for _, column in piece.items()), *added.values(), strict=True)
             )
             n_rows += len(piece)
-    for remark in [*source.notes, *_merged(caught)]:
+    for remark in [*source.notes, *(f"Warning: {warning}" for warning in merged(caught))]:
         say(remark)
     if isinstance(out, Path):
         say(f"Wrote {counted(n_rows, 'row')} to {out}.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_ROWS', 'FEWEST_ROWS', 'LOWER_LEVELS', 'calibration_for']
 
-# %% ../../nbs/estimator/23_calibration.ipynb #d81d37d1
+# %% ../../nbs/estimator/23_calibration.ipynb #433bbae9
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +14,11 @@ import torch
 from scipy.optimize import brentq, minimize
 
 from ..errors import UserError
-from .distribution import PredictiveDistribution
+from .distribution import ask
 from .draws import Draws
 from .recalibrated import Calibration, chances_around
 
-# %% ../../nbs/estimator/23_calibration.ipynb #f20c18da
+# %% ../../nbs/estimator/23_calibration.ipynb #92733dcc
 MOST_ROWS = 2000  # for the first step
 
 
@@ -26,30 +26,24 @@ def _moved(draws: Draws, x: np.ndarray, y: np.ndarray, shifts: bool) -> Calibrat
     likelihood, f = draws.likelihood, draws.fast_outputs(x)
     f, t = f[:: -(-len(f) // 64)], torch.tensor(likelihood.targets(y))
 
-    def calibration(numbers: Any) -> Calibration:
-        return Calibration(numbers[1:] * shifts, numbers[0])
-
     def loss(numbers: np.ndarray) -> tuple[float, np.ndarray]:
         point = torch.tensor(numbers, requires_grad=True)
-        logs = likelihood.log_prob(calibration(point).outputs(f, draws.classifies), t)
+        logs = likelihood.log_prob(Calibration(point[1:] * shifts, point[0]).outputs(f, draws.classifies), t)
         (value := point @ point / 2 - logs.logsumexp(0).sum()).backward()
         return value.item(), np.asarray(point.grad)
 
     with torch.enable_grad():
         start = np.zeros(1 + (f.shape[-1] if draws.classifies else 1))
-        return calibration(
-            minimize(loss, start, jac=True, method="L-BFGS-B", bounds=[(-20, 20)] * len(start)).x
-        )
+        best = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=[(-20, 20)] * len(start)).x
+    return Calibration((best[1:] * shifts).tolist(), float(best[0]))
 
-# %% ../../nbs/estimator/23_calibration.ipynb #ebad712a
+# %% ../../nbs/estimator/23_calibration.ipynb #edcc19f0
 FEWEST_ROWS = 19
 LOWER_LEVELS = {0.005: 400, 0.025: 100, 0.05: 0, 0.1: 100, 0.25: 0}  # each with the rows that it needs
 
 
 def _levels(draws: Draws, x: Any, y: np.ndarray, shifts: bool) -> tuple[list[float], list[float]]:
-    below, upto = PredictiveDistribution(draws, x).each(
-        lambda mixture, at: chances_around(mixture, y[at], draws.step)
-    )
+    below, upto = ask(draws, x, lambda mixture, at: chances_around(mixture, y[at], draws.step))
     u = below + np.random.default_rng(0).random(len(y)) * (upto - below)
     lower = np.array([level for level, rows in LOWER_LEVELS.items() if len(y) >= rows])
     levels = np.r_[lower, 0.5, 1 - lower[::-1]]
@@ -76,7 +70,6 @@ def calibration_for(draws: Draws, x: Any, y: np.ndarray, shifts: bool = True) ->
     rows = np.random.default_rng(0).permutation(len(y))[:MOST_ROWS]
     some = draws.in_pieces(lambda block, _: block, x)[rows]
     found = _moved(draws, some, y[rows], shifts)
-    found = Calibration(found.shift.tolist(), float(found.log_factor))
     if draws.classifies:
         return found
     found = _unbiased(draws, found, some, y[rows]) if shifts else found

@@ -6,9 +6,8 @@
 __all__ = ['TOLERANCE', 'ROWS', 'HELD', 'MOST_REAL', 'MOST_INPUTS', 'Compact', 'PlainNetwork', 'find_compact']
 
 # %% ../../nbs/estimator/11_compact_fit.ipynb #6ebf9915
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,10 +19,9 @@ from ..compact.search import allowance, nearby, search
 from .draws import Draws, pooled
 from .features import Features
 from ..networks.base import require_width
-from ..sampling.link import Link
 from ..training.threads import one_torch_thread
 
-# %% ../../nbs/estimator/11_compact_fit.ipynb #7052bb60
+# %% ../../nbs/estimator/11_compact_fit.ipynb #bb27a5b4
 @dataclass(frozen=True)
 class Compact:
     """A compact network, as plain data."""
@@ -45,20 +43,12 @@ class Compact:
         """The number of weights and biases."""
         return sum(len(layer) * len(layer[0]) for layer in self.layers)
 
-    def record(self) -> dict[str, Any]:
-        """For JSON. `Compact(**record)` is the inverse."""
-        return asdict(self)
-
-# %% ../../nbs/estimator/11_compact_fit.ipynb #e0d74164
+# %% ../../nbs/estimator/11_compact_fit.ipynb #c411e943
 def _of_columns(features: Features, columns: np.ndarray, views: np.ndarray) -> Features:
     logs = features.logs.numpy()[views]
     logs[:, 0] = np.searchsorted(columns, logs[:, 0])
-    return Features(
-        features.mean[columns].numpy(),
-        features.scale[columns].numpy(),
-        features.fences[:, columns].numpy(),
-        logs,
-    )
+    mean, scale, fences = (t[..., columns].numpy() for t in (features.mean, features.scale, features.fences))
+    return Features(mean, scale, fences, logs)
 
 
 class PlainNetwork(nn.Module):
@@ -73,11 +63,8 @@ class PlainNetwork(nn.Module):
 
     def __init__(self, compact: Compact, draws: Draws) -> None:
         super().__init__()
-        reads, self.n_in, self.classifies = (
-            np.array(compact.reads, int),
-            draws.features.n_in,
-            draws.classifies,
-        )
+        self.n_in, self.classifies = draws.features.n_in, draws.classifies
+        reads = np.array(compact.reads, int)
         columns, plain = np.unique(draws.features.sources[reads]), reads[reads < self.n_in]
         self.features = _of_columns(draws.features, columns, reads[len(plain) :] - len(draws.features.mean))
         self.register_buffer("columns", torch.tensor(columns))
@@ -97,8 +84,7 @@ class PlainNetwork(nn.Module):
             *[part for matrix in matrices for part in (_linear(matrix), nn.ReLU())][:-1]
         )
         positive = draws.likelihood.name in ("count", "log-normal")
-        link = getattr(draws.likelihood, "link", Link(low=0.0) if positive else Link())
-        self.bounds = link.low, link.high
+        self.bounds = 0.0 if positive else draws.link.low, draws.link.high
 
     def forward(self, x: Tensor) -> Tensor:
         require_width(x, self.n_in, "model")
@@ -131,7 +117,7 @@ def _labels(draws: Draws, x: np.ndarray, _: slice) -> Tensor:
     mean, model, noise = pooled(each, variances)
     return torch.column_stack([mean, model**2 + noise**2, model**2 / 2])
 
-# %% ../../nbs/estimator/11_compact_fit.ipynb #77e35fc4
+# %% ../../nbs/estimator/11_compact_fit.ipynb #a868a4fb
 TOLERANCE = 0.05
 ROWS, HELD, MOST_REAL, MOST_INPUTS = 16_384, 2048, 4000, 400
 
@@ -151,18 +137,12 @@ def find_compact(
 
     `columns` has the column of each feature, and `relevance` that of each column.
     """
-    rng, features, x, draws = (
-        np.random.default_rng(seed),
-        draws.features,
-        x.astype(float),
-        draws.calibrated(None),
-    )
-    z, worth = (
-        features.fast(x)[:, : features.n_plain],
-        np.r_[relevance[columns], np.zeros(len(features.mean) - len(columns))][
-            features.sources[: features.n_plain]
-        ],
-    )
+    rng, x = np.random.default_rng(seed), x.astype(float)
+    features, draws = draws.features, draws.calibrated(None)
+    z = features.fast(x)[:, : features.n_plain]
+    worth = np.pad(relevance[columns], (0, len(features.mean) - len(columns)))[
+        features.sources[: features.n_plain]
+    ]
     reads = np.argsort(-worth * z.std(0), kind="stable")
     reads = np.sort(reads[features.sources[reads] < features.n_in][:MOST_INPUTS])
     n = int(max(2 * HELD, min(effort * ROWS, ROWS, 1e7 / x.shape[1])))
@@ -180,12 +160,5 @@ def find_compact(
         distance /= max(0.05, float(torch.special.entr(torch.tensor(t)).sum(1).mean()))
     else:
         distance = np.sqrt(1 + 2 * distance * unit**2 / variance) - 1
-    layers = [layer.tolist() for layer in student.layers]
-    return Compact(
-        reads[student.reads].tolist(),
-        layers,
-        [float(centre), float(unit)],
-        tolerance,
-        float(distance),
-        passes,
-    )
+    layers, scale = [layer.tolist() for layer in student.layers], [float(centre), float(unit)]
+    return Compact(reads[student.reads].tolist(), layers, scale, tolerance, float(distance), passes)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['pooled', 'Draws', 'in_pieces']
 
-# %% ../../nbs/estimator/05_draws.ipynb #cb0d8415
+# %% ../../nbs/estimator/05_draws.ipynb #c15caebc
 import copy
 from collections.abc import Callable
 from functools import partial
@@ -21,6 +21,7 @@ from .features import Features
 from .recalibrated import Calibration
 from .serving.frozen import Frozen
 from ..sampling.likelihoods import Categorical, Likelihood
+from ..sampling.link import Link
 from ..sampling.logistic import LogisticMixture
 from ..sampling.network import Network
 from ..training.host import usual_settings
@@ -33,10 +34,9 @@ def pooled(means: Tensor, variances: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     mean = means.mean(0)
     return mean, (means - mean).square().mean(0).sqrt(), variances.mean(0).sqrt()
 
-# %% ../../nbs/estimator/05_draws.ipynb #754a0f0e
-_FROZEN: WeakKeyDictionary[nn.Module, Frozen] = (
-    WeakKeyDictionary()
-)  # so that a copy or a pickle leaves it out
+# %% ../../nbs/estimator/05_draws.ipynb #cbfe0372
+# Kept outside the draws, so that a copy or a pickle leaves it out.
+_FROZEN = WeakKeyDictionary[nn.Module, Frozen]()
 
 
 class Draws(nn.Module):
@@ -61,10 +61,14 @@ class Draws(nn.Module):
         return isinstance(self.likelihood, Categorical)
 
     @property
+    def link(self) -> Link:
+        """The target's bounds and grid. Only the mixture has any."""
+        return getattr(self.likelihood, "link", Link())
+
+    @property
     def step(self) -> float:
         """The distance between the values that the target can take, or 0."""
-        link = getattr(self.likelihood, "link", None)
-        return link.step if link else float(self.likelihood.name == "count")
+        return self.link.step or float(self.likelihood.name == "count")
 
     def calibrated(self, calibration: Calibration | None) -> "Draws":
         """The same networks, under this calibration in the place of any other."""
@@ -93,10 +97,6 @@ class Draws(nn.Module):
     def mixture(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each draw's mean and noise variance, in the target's units: both (draws, rows)."""
         return self.likelihood.moments(self.outputs(x))
-
-    def moments(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each row: the mean, the model's standard deviation and the noise's."""
-        return pooled(*self.mixture(x))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.average(self.mixture(x)[0])
@@ -131,9 +131,8 @@ class Draws(nn.Module):
     def functions(self, x: Any, k: int, rng: np.random.Generator) -> np.ndarray:
         """The predictions of `k` of the draws, along the first axis. None comes twice before all have come."""
         chosen = np.resize(rng.permutation(len(self)), k)
-        return self.in_pieces(lambda rows, _: self.fast_mixture(rows)[0][chosen].swapaxes(0, 1), x).swapaxes(
-            0, 1
-        )
+        by_row = self.in_pieces(lambda rows, _: self.fast_mixture(rows)[0][chosen].swapaxes(0, 1), x)
+        return by_row.swapaxes(0, 1)
 
 # %% ../../nbs/estimator/05_draws.ipynb #91889bab
 def _in_pieces(function: Any, x: np.ndarray, before: int, size: int, threads: int) -> np.ndarray:

@@ -18,7 +18,7 @@ from .encoding import Encoder, Rule, warn_of_cells
 from .rows import encoded
 from ..tables.columns import checked_values, counted
 
-# %% ../../nbs/estimator/29_reader.ipynb #1d563c11
+# %% ../../nbs/estimator/29_reader.ipynb #32f2fec1
 def require_finite(name: str, values: np.ndarray, cure: str) -> None:
     """Refuse NaN and inf, by their place."""
     if not np.isfinite(values).all():
@@ -34,10 +34,6 @@ def _has_gaps(x: np.ndarray) -> bool:
         return False
     require_finite("X", np.where(np.isnan(x), 0, x), "Correct it, or make it NaN, which is filled for you.")
     return True
-
-
-def _as_frame(x: np.ndarray) -> pd.DataFrame:
-    return pd.DataFrame(x, columns=[f"x{j}" for j in range(x.shape[1])], dtype=float)
 
 
 def _filled(x: np.ndarray, means: np.ndarray) -> np.ndarray:
@@ -58,26 +54,28 @@ def _ends(x: np.ndarray) -> np.ndarray:
         x = np.vstack([folded.min(0).reshape(256, -1), folded.max(0).reshape(256, -1), x[-256:]])
     return np.array([x.min(0), x.max(0)])
 
-# %% ../../nbs/estimator/29_reader.ipynb #2a18b0b1
+# %% ../../nbs/estimator/29_reader.ipynb #2377d9e1
 class Reader(BaseEstimator):
     """Turns a user's rows into numbers, as it did the training rows."""
 
     encoder_: Any
-    _kept_means: np.ndarray
+    input_range_: Any
+    _means: np.ndarray  # for the gaps in an array
 
     @classmethod
     def of(cls, model: "Reader") -> Any:
         """One that reads as `model` does, and holds nothing else of it."""
-        reader, names = (
-            cls(),
-            ("encoder_", "n_features_in_", "feature_names_in_", "input_range_", "relevance_"),
+        names = "encoder_", "n_features_in_", "feature_names_in_", "input_range_", "relevance_", "_means"
+        (reader := cls()).__dict__.update(
+            {name: value for name, value in vars(model).items() if name in names}
         )
-        reader.__dict__.update({name: value for name, value in vars(model).items() if name in names})
-        reader._kept_means = model._means()
         return reader
 
-    def _means(self) -> np.ndarray:
-        return self._kept_means
+    def _rules(self) -> list[Rule]:
+        """Each column's rule. An array's columns are all numbers."""
+        return (
+            self.encoder_.rules if self.encoder_ else [Rule(n, "number", [0.0]) for n in self._column_names()]
+        )
 
     def _feature_names(self) -> list[str]:
         return self.encoder_.feature_names if self.encoder_ else self._column_names()
@@ -89,23 +87,13 @@ class Reader(BaseEstimator):
         """For each feature, the position of its column."""
         return self.encoder_.groups if self.encoder_ else np.arange(self.n_features_in_)
 
-    def _columns_of(self, features: np.ndarray) -> list[str]:
-        names = self._column_names()
-        return [names[j] for j in np.unique(self._columns()[features])]
-
-    def _warn_if_far(self, x: Any, index: Any = None) -> None:
+    def _warn_if_far(self, x: Any, index: Any) -> None:
         """Warn of numbers and dates that lie beyond the training range by more than half its length."""
-        if not hasattr(self, "input_range_"):
+        if self.input_range_ is None:
             return
-        rules = (
-            self.encoder_.rules if self.encoder_ else [Rule(name, "number") for name in self._column_names()]
-        )
-        firsts, index = (
-            np.searchsorted(self._columns(), range(len(rules))),
-            index if isinstance(index, pd.Index) else None,
-        )
+        firsts = np.searchsorted(self._columns(), range(self.n_features_in_))
         ends = _ends(x) if isinstance(x, np.ndarray) else None
-        for rule, j, relevance in zip(rules, firsts, self.relevance_, strict=True):
+        for rule, j, relevance in zip(self._rules(), firsts, self.relevance_, strict=True):
             if rule.kind not in ("number", "date") or not relevance > 0:
                 continue
             low, high = seen = self.input_range_[:, j]
@@ -115,12 +103,17 @@ class Reader(BaseEstimator):
             values = x[:, j] if ends is not None else checked_values(x.values[rule.name], rule.kind)
             if (far := (values < least) | (values > most)).any():
                 shown = (np.datetime64(int(e // 1), "D") if rule.kind == "date" else f"{e:.6g}" for e in seen)
-                first = far.argmax() if index is None else index[far.argmax()]
+                first = index[far.argmax()] if isinstance(index, pd.Index) else far.argmax()
                 message = (
                     f"predictions and intervals are unreliable far outside its training range, "
                     f"{' to '.join(map(str, shown))}. Found {counted(int(far.sum()), 'such cell')} (first in row {first})"
                 )
                 warn_of_cells(rule.name, "far", far, message)
+
+    def _new_rows(self, X: Any) -> Any:
+        """The features of rows that are to be predicted."""
+        self._warn_if_far(x := self._inputs(X), getattr(X, "index", None))
+        return x
 
     def _some_rows(self, X: Any, most: int) -> np.ndarray:
         """The features of at most so many of the rows, in a random order."""
@@ -142,8 +135,8 @@ class Reader(BaseEstimator):
             if not _has_gaps(x):
                 return x
             if not fitting:
-                return _filled(x, self._means())
-            self.encoder_ = Encoder.fit(X := _as_frame(x))
+                return _filled(x, self._means)
+            self.encoder_ = Encoder.fit(X := pd.DataFrame(x, dtype=float).add_prefix("x"))
         elif not hasattr(self, "feature_names_in_") and self.encoder_.columns[0] == "x0":
             X = np.asarray(X) if isinstance(X, pd.DataFrame) else X  # an array had no names to match
         if not isinstance(X, pd.DataFrame):

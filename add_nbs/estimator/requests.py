@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['EFFORTS', 'Request', 'read_arguments']
 
-# %% ../../nbs/estimator/07_requests.ipynb #0243374b
+# %% ../../nbs/estimator/07_requests.ipynb #fc1d793a
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+import joblib
 import numpy as np
 
 from ..errors import UserError, require_choice, require_count, require_positive
@@ -20,12 +21,9 @@ from ..sampling.gibbs import can_sample, ladder
 from ..sampling.model import PRIORS
 from ..training.train import choose_device
 
-# %% ../../nbs/estimator/07_requests.ipynb #4c1f9433
-EFFORTS = {
-    "fast": (0.15, 1),
-    "default": (1.0, 1),
-    "best": (2.0, 2),
-}  # factors on the steps, and on the members
+# %% ../../nbs/estimator/07_requests.ipynb #aa9a22b4
+# The factors on the steps, and on the members.
+EFFORTS = {"fast": (0.15, 1), "default": (1.0, 1), "best": (2.0, 2)}
 
 
 @dataclass(frozen=True)
@@ -48,6 +46,13 @@ class Request:
     prune: bool = True
     engine: str = "auto"
     device: str = "cpu"
+    threads: int = 1
+    verbose: bool = False
+
+    @property
+    def knows_noise(self) -> bool:
+        """Whether the noise was given as a number."""
+        return not isinstance(self.noise, str)
 
     def n_members(self, usual: int) -> int:
         """The chains or networks to run."""
@@ -57,18 +62,15 @@ class Request:
         """The steps of each."""
         return self.steps or int(usual * EFFORTS[self.effort][0])
 
-# %% ../../nbs/estimator/07_requests.ipynb #55adaf35
+# %% ../../nbs/estimator/07_requests.ipynb #d9f72da2
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and not np.isnan(float(value))
 
 
 def _likelihood(name: str, noise: Any, inference: str) -> str:
     require_choice("likelihood", name, ("auto", "mixture", *LIKELIHOODS))
-    if not (known := _is_number(noise) and 0 <= noise < np.inf) and noise not in (
-        "auto",
-        "constant",
-        "input-dependent",
-    ):
+    known = _is_number(noise) and 0 <= noise < np.inf
+    if not known and noise not in ("auto", "constant", "input-dependent"):
         choices = "auto, constant, input-dependent, or a standard deviation of 0 or more"
         raise UserError(f"noise must be one of {choices}, got {noise!r}")
     if name == "auto":
@@ -83,9 +85,7 @@ def _likelihood(name: str, noise: Any, inference: str) -> str:
 def _bounds(given: Any, likelihood: str) -> Bounds | None:
     if isinstance(given, str) and given == "auto":
         return None
-    ends = (
-        [None, None] if given is None else list(given) if isinstance(given, tuple | list | np.ndarray) else []
-    )
+    ends = (None, None) if given is None else given if isinstance(given, tuple | list | np.ndarray) else ()
     if len(ends) != 2 or not all(end is None or _is_number(end) for end in ends):
         raise UserError(
             f'bounds must be "auto", None, or (low, high) with None for an open end; got {given!r}'
@@ -98,7 +98,7 @@ def _bounds(given: Any, likelihood: str) -> Bounds | None:
         raise UserError(f"bounds need the mixture likelihood, and this fit's is {likelihood}. {cure}")
     return low, high
 
-# %% ../../nbs/estimator/07_requests.ipynb #272eec1d
+# %% ../../nbs/estimator/07_requests.ipynb #9948c869
 def read_arguments(given: dict[str, Any], classifies: bool) -> Request:
     """The request that an estimator's arguments make. A bad one is a `UserError` that names it."""
     choices = {"prior": PRIORS, "inference": ("auto", "variational", "sampled"), "effort": EFFORTS}
@@ -109,30 +109,26 @@ def read_arguments(given: dict[str, Any], classifies: bool) -> Request:
     for name in ("prune", "warm_start"):
         if given[name] not in (True, False):
             raise UserError(f"{name} must be one of True, False, got {given[name]!r}")
-    own = {name: given[name] for name in ("prior", "effort", "prune", "engine")}
+    own = {name: given[name] for name in ("prior", "effort", "prune", "engine", "verbose")}
     for name in ("depth", "width", "members", "steps", "batch_size", "learning_rate"):
         if given[name] != "auto":
             check, kind = (require_positive, float) if name == "learning_rate" else (require_count, int)
             check(name, given[name])
             own[name] = kind(given[name])
-    hyperprior, inference = (
-        None if given["hyperprior"] == "auto" else as_hyperprior(given["hyperprior"]),
-        given["inference"],
-    )
+    hyperprior = None if given["hyperprior"] == "auto" else as_hyperprior(given["hyperprior"])
+    inference = given["inference"]
     if inference == "auto":
         able = given["engine"] != "triton" and (hyperprior is None or can_sample(hyperprior))
         inference = "sampled" if able else "variational"
-    own["device"] = str(choose_device(given["device"]))
+    own["device"], own["threads"] = (
+        str(choose_device(given["device"])),
+        joblib.effective_n_jobs(given["n_jobs"]),
+    )
     if inference == "sampled":  # each of these two refuses what it must
         Plan(1, engine=own["engine"], device=own["device"])
         if hyperprior:
             ladder("ard", hyperprior)
     likelihood = "categorical" if classifies else _likelihood(given["likelihood"], given["noise"], inference)
+    bounds = _bounds(given["bounds"], likelihood)
     own["noise"] = given["noise"] if isinstance(given["noise"], str) else float(given["noise"])
-    return Request(
-        inference,
-        hyperprior=hyperprior,
-        likelihood=likelihood,
-        bounds=_bounds(given["bounds"], likelihood),
-        **own,
-    )
+    return Request(inference, hyperprior=hyperprior, likelihood=likelihood, bounds=bounds, **own)

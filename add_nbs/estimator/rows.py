@@ -5,19 +5,18 @@
 # %% auto #0
 __all__ = ['EncodedRows', 'encoded']
 
-# %% ../../nbs/estimator/28_rows.ipynb #9a60186c
+# %% ../../nbs/estimator/28_rows.ipynb #506d44e2
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .encoding import Encoder
+from .encoding import Encoder, merged
 from ..tables.columns import DataWarning
 from ..tables.reading import Interpreter
 
-# %% ../../nbs/estimator/28_rows.ipynb #8d8cdc70
+# %% ../../nbs/estimator/28_rows.ipynb #62ae0d51
 _CELLS_PER_BLOCK = 2**22
 
 
@@ -32,7 +31,7 @@ class EncodedRows:
             for start in range(0, len(self), self.size):
                 self._block(start)
         doubts = [DataWarning(" ".join(interpret.doubts))] * bool(interpret.doubts)
-        for warning in doubts + _merged([record.message for record in caught]):
+        for warning in doubts + merged(caught):
             warnings.warn(warning, stacklevel=3)
 
     def __len__(self) -> int:
@@ -46,17 +45,6 @@ class EncodedRows:
             with warnings.catch_warnings(action="ignore", category=DataWarning):
                 block = self._block(start)
             yield block
-
-
-def _merged(said: list[Any]) -> list[Any]:
-    """The first warning on each topic, which counts the cells of the later ones too."""
-    topics: dict[object, list[Any]] = {}
-    for warning in said:
-        topics.setdefault(warning.topic if getattr(warning, "cells", 0) else str(warning), []).append(warning)
-    for first, *later in topics.values():
-        if more := sum(getattr(warning, "cells", 0) for warning in later):
-            first.args, first.cells = (f"{first}, and {more:,} more further down",), first.cells + more
-    return [first for first, *_ in topics.values()]
 
 # %% ../../nbs/estimator/28_rows.ipynb #f5fd5b2b
 def encoded(encoder: Encoder, frame: pd.DataFrame) -> np.ndarray | EncodedRows:

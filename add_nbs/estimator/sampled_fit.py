@@ -8,7 +8,6 @@ __all__ = ['WORK', 'FEWEST_EXACT', 'MOST_EXACT', 'model_for', 'kept_draws', 'pla
 # %% ../../nbs/estimator/08_sampled_fit.ipynb #1b072bd3
 import threading
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +24,7 @@ from ..sampling.network import Network
 from ..training.progress import progress_bar
 from ..training.schedules import TrainingSet
 
-# %% ../../nbs/estimator/08_sampled_fit.ipynb #68a2ffb9
+# %% ../../nbs/estimator/08_sampled_fit.ipynb #5d9e2eac
 def model_for(request: Request, features: Features, likelihood: Likelihood, n_rows: int) -> Model:
     """The model to sample."""
     width, depth = (16, 3) if n_rows < 500 else (16, 4) if n_rows < 2000 else (32, 3)
@@ -36,16 +35,10 @@ def model_for(request: Request, features: Features, likelihood: Likelihood, n_ro
         return Model(network, likelihood, request.prior, request.hyperprior, categories=features.spans)
     variance = 10 if isinstance(likelihood, Categorical) else 1
     hyperprior = InverseGamma(0.5, variance * float(np.clip(60 / n_rows, 0.02, 0.1)))
-    return Model(
-        network,
-        likelihood,
-        request.prior,
-        hyperprior,
-        float(np.clip((n_rows / 500) ** 2, 1, 100)),
-        features.spans,
-    )
+    firmness = float(np.clip((n_rows / 500) ** 2, 1, 100))
+    return Model(network, likelihood, request.prior, hyperprior, firmness, features.spans)
 
-# %% ../../nbs/estimator/08_sampled_fit.ipynb #da770ec3
+# %% ../../nbs/estimator/08_sampled_fit.ipynb #f84a8a86
 WORK = 1.2e10  # the products of a weight and a row in one chain's exact steps
 FEWEST_EXACT, MOST_EXACT = 4000, 80_000
 
@@ -60,18 +53,11 @@ def plan_for(request: Request, model: Model, n_rows: int, share: float = 1.0) ->
     """The plan of each chain, with this `share` of the usual steps, and the number of chains."""
     net, classes = model.network, isinstance(model.likelihood, Categorical)
     per_row = net.size - (sum(net.ramps) - 2 * len(net.ramps)) * net.width  # a column's ramps are looked up
-    exact, on_batches, chains = (
-        min(WORK / (per_row * (n_rows + 40)), MOST_EXACT),
-        10_000.0,
-        request.n_members(4),
-    )
+    exact, on_batches, usual = min(WORK / (per_row * (n_rows + 40)), MOST_EXACT), 10_000.0, 4
     if exact < FEWEST_EXACT:
         usual = 4 if classes else 8
-        exact, on_batches, chains = (
-            0,
-            144_000 / usual * max(1, n_rows / 8000) ** 0.4,
-            request.n_members(usual),
-        )
+        exact, on_batches = 0, 144_000 / usual * max(1, n_rows / 8000) ** 0.4
+    chains = request.n_members(usual)
     steps = request.n_steps(share * (exact + on_batches))
     exact_steps = int(steps * exact / (exact + on_batches))
     draws = max(8, kept_draws(request, n_rows, net.size) // chains)
@@ -80,7 +66,7 @@ def plan_for(request: Request, model: Model, n_rows: int, share: float = 1.0) ->
     how = request.batch_size or 128, rate, energy, request.engine, request.device
     return Plan(steps - exact_steps, exact_steps, draws, *how), chains
 
-# %% ../../nbs/estimator/08_sampled_fit.ipynb #234deef0
+# %% ../../nbs/estimator/08_sampled_fit.ipynb #7983fc9b
 def carried_over(old: Draws | None, features: Features, model: Model, chains: int) -> np.ndarray | None:
     """Weights for each chain to start from, or None if the earlier draws are of another kind."""
     net, new, n = model.network, model.likelihood, len(features.mean)
@@ -96,38 +82,34 @@ def carried_over(old: Draws | None, features: Features, model: Model, chains: in
             [first[:, :n], first.new_zeros(chains, net.shapes[0][0] - n - 1, net.width), first[:, -1:]], 1
         )
     first[:, -1] += ((features.mean - old.features.mean) / old.features.scale) @ first[:, :n]
-    first[:, :n] *= (features.scale / old.features.scale).nan_to_num(0, 0)[
-        :, None
-    ]  # a constant's scale is inf
+    first[:, :n] *= (features.scale / old.features.scale).nan_to_num(0, 0)[:, None]  # a constant's is inf
     if not old.classifies:
         last[..., 0] *= old.likelihood.unit / new.unit
         last[:, -1, 0] += (old.likelihood.centre - new.centre) / new.unit
     theta = torch.cat([layer.flatten(1) for layer in (first, *blocks, last)], 1)
     return theta.float().numpy() if theta.abs().max() < 10 * (1 + old.theta.abs().max()) else None
 
-# %% ../../nbs/estimator/08_sampled_fit.ipynb #8388a83c
+# %% ../../nbs/estimator/08_sampled_fit.ipynb #5f26b5dd
 def fit_sampled(
     request: Request,
     features: Features,
     likelihood: Likelihood,
     data: TrainingSet,
     seed: int,
-    threads: int = 1,
-    verbose: bool = False,
-    earlier: Draws | None = None,
-) -> tuple[Network, np.ndarray, list[dict[str, Any]]]:
-    """The network, and its draws: (chains, draws, weights). A chain has no account of its own to add."""
+    old: Draws | None,
+) -> tuple[Network, np.ndarray]:
+    """The network, and its draws: (chains, draws, weights). The chains start from any `old` draws that suit."""
     model, lock = model_for(request, features, likelihood, len(data)), threading.Lock()
     plan, chains = plan_for(request, model, len(data))
     require_memory(model.network.n_in, model.network.width, model.network.depth, chains)
-    if (start := carried_over(earlier, features, model, chains)) is not None:
+    if (start := carried_over(old, features, model, chains)) is not None:
         plan = plan_for(request, model, len(data), 1 / 3)[0]
-    with progress_bar("sampling", chains * (plan.steps + plan.exact_steps), verbose) as bar:
+    with progress_bar("sampling", chains * (plan.steps + plan.exact_steps), request.verbose) as bar:
 
         def watch(steps: int) -> None:
             with lock:
                 bar.update(min(steps, bar.total - bar.n))  # a chain may be run again
 
-        theta = sample(model, data, plan, chains, seed, threads, start, watch)
+        theta = sample(model, data, plan, chains, seed, request.threads, start, watch)
         bar.update(bar.total - bar.n)
-    return model.network, theta, []
+    return model.network, theta

@@ -65,7 +65,7 @@ def _untrained(
     net.start(logvar=-float(np.clip(schedule.learning_rate * schedule.steps / 4, 5, 10)), seed=seed)
     return net
 
-# %% ../../nbs/estimator/09_variational_fit.ipynb #63ee943a
+# %% ../../nbs/estimator/09_variational_fit.ipynb #e8170416
 @torch.no_grad()
 def draw_weights(net: Any, network: Network, generator: torch.Generator) -> Tensor:
     """One draw from a trained `net`, as the weights of a `network` that is at least as large."""
@@ -73,11 +73,8 @@ def draw_weights(net: Any, network: Network, generator: torch.Generator) -> Tens
     *hidden, last = network.matrices(theta)
     for layer, matrix in zip(layers, [*hidden[: len(layers) - 1], last], strict=True):
         drawn = layer.sample(generator)
-        columns = (
-            layer.writes
-            if network.kind == "relu" and layer is not layers[0]
-            else torch.arange(drawn.shape[1])
-        )
+        is_block = network.kind == "relu" and layer is not layers[0]
+        columns = layer.writes if is_block else torch.arange(drawn.shape[1])
         matrix[: len(drawn) - 1, columns], matrix[-1, columns] = drawn[:-1], drawn[-1]
     if not isinstance(net.likelihood, trained.Categorical):
         last[-1, 1] += getattr(net.likelihood, "log_variance", [0])[0] - 2 * LOG_SCALE_OFFSET
@@ -111,7 +108,7 @@ def _account(net: Any, elbos: dict[int, float], data: TrainingSet, seed: int) ->
     elbo = float(judge.weights @ judge.log_likelihoods(net) - net.kl())
     return {"elbo": elbo, "elbo_by_depth": [*map(list, sorted(elbos.items()))], "shapes": shapes}
 
-# %% ../../nbs/estimator/09_variational_fit.ipynb #d725a67b
+# %% ../../nbs/estimator/09_variational_fit.ipynb #ff9140b3
 def full_network(request: Request, features: Features, likelihood: Likelihood) -> Network:
     """The sizes with which each member starts."""
     kind, depth = ("plain", 1) if "horseshoe" in request.prior else ("relu", 3)
@@ -119,22 +116,14 @@ def full_network(request: Request, features: Features, likelihood: Likelihood) -
 
 
 def fit_variational(
-    request: Request,
-    features: Features,
-    likelihood: Likelihood,
-    data: TrainingSet,
-    seed: int,
-    threads: int = 1,
-    verbose: bool = False,
+    request: Request, features: Features, likelihood: Likelihood, data: TrainingSet, seed: int
 ) -> tuple[Network, np.ndarray, list[dict[str, Any]]]:
     """The network, its draws (members, draws, weights), and an account of each member."""
     network = full_network(request, features, likelihood)
     require_memory(network.n_in, network.width, network.depth, device=request.device)
-    schedule, seeds = (
-        _schedule(request, len(data)),
-        [derive_seed(seed, n) for n in range(request.n_members(MEMBERS))],
-    )
-    with progress_bar("training", len(seeds) * schedule.steps, verbose) as bar:
+    schedule = _schedule(request, len(data))
+    seeds = [derive_seed(seed, n) for n in range(request.n_members(MEMBERS))]
+    with progress_bar("training", len(seeds) * schedule.steps, request.verbose) as bar:
 
         def work(own: list[int], check: Check) -> list[tuple[Any, dict[int, float]]]:
             nets = [_untrained(request, network, likelihood, schedule, one) for one in own]
@@ -143,11 +132,7 @@ def fit_variational(
             return found
 
         groups = [[one] for one in seeds] if request.device == "cpu" else [seeds]
-        members = [
-            member
-            for group in side_by_side([partial(work, own) for own in groups], threads)
-            for member in group
-        ]
+        members = sum(side_by_side([partial(work, own) for own in groups], request.threads), [])
     accounts = [_account(*member, data, seed) for member in members]
     hidden = [account["shapes"][:-1] for account in accounts]
     network = replace(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_ROWS', 'MOST_POINTS', 'MOST_CLASSES', 'regression_checks', 'classification_checks', 'write_report']
 
-# %% ../../../nbs/estimator/report/02_page.ipynb #08f35bee
+# %% ../../../nbs/estimator/report/02_page.ipynb #4eb0c794
 import base64
 import warnings
 from collections import Counter
@@ -21,6 +21,7 @@ from sklearn.utils import _safe_indexing
 
 from ...errors import UserError
 from ..effects import main_effects
+from ..recalibrated import chances_around
 from add_nbs.estimator.report.pictures import (
     draw_calibration,
     draw_effect,
@@ -32,9 +33,9 @@ from ..several_targets import columns_of, no_signal
 from ..summary import size_in_words
 from ...files import write_atomically
 from ...style import PALETTE, render, style
-from ...tables.columns import DataWarning
+from ...tables.columns import DataWarning, rounded
 
-# %% ../../../nbs/estimator/report/02_page.ipynb #0862b662
+# %% ../../../nbs/estimator/report/02_page.ipynb #a09b1328
 MOST_ROWS, MOST_POINTS, MOST_CLASSES = 5000, 200, 10
 
 
@@ -54,15 +55,10 @@ def _sample(X: Any, y: Any) -> tuple[Any, np.ndarray]:
 def _image(figure: Figure) -> str:
     return "data:image/png;base64," + base64.b64encode(render(figure, dpi=170)).decode()
 
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
-
-# %% ../../../nbs/estimator/report/02_page.ipynb #d02face7
+# %% ../../../nbs/estimator/report/02_page.ipynb #bdaa6d3a
 def _structure(model: Any) -> dict[str, Any]:
-    shapes = max(model.members_, key=lambda member: (member.get("weight", 1), member["elbo"]))["shapes"]
-    kept = [shapes[0][0], *(units for _, units in shapes)]
-    how = model._fitted_with
+    [fit] = model._fits
+    kept, how = [fit.shapes[0][0], *(units for _, units in fit.shapes)], fit.how
     full = [how["inputs"], *[how["width"]] * how["depth"], kept[-1]]
     searches = [member["elbo_by_depth"] for member in model.members_ if len(member["elbo_by_depth"]) > 1]
     residual = how["inference"] == "sampled" or "horseshoe" not in how["prior"]
@@ -71,11 +67,11 @@ def _structure(model: Any) -> dict[str, Any]:
         "after": _image(draw_network(kept, full, residual)),
         "elbos": searches and _image(draw_elbos(searches)),
         "residual": residual,
-        "compact": model._compact and _image(model.compact()._plot(named=False)),
+        "compact": fit.compact and _image(model.compact()._plot(named=False)),
         "size": size_in_words(model.describe(), how["prune"]),
     }
 
-# %% ../../../nbs/estimator/report/02_page.ipynb #f7161cc0
+# %% ../../../nbs/estimator/report/02_page.ipynb #ea43e55f
 def regression_checks(model: Any, X: Any, y: np.ndarray) -> dict[str, Any]:
     """Scores, predicted against actual, and calibration."""
     y = pd.to_numeric(y, errors="coerce").astype(float)
@@ -83,17 +79,14 @@ def regression_checks(model: Any, X: Any, y: np.ndarray) -> dict[str, Any]:
         raise UserError("The targets of a regression must be finite numbers. Correct or drop the others.")
     dist, few = model.predict_dist(X), model.predict_dist(_safe_indexing(X, np.arange(len(y))[:MOST_POINTS]))
     levels = np.array([*np.arange(1, 10) / 10, 0.95])
-    (lower, upper), places, found = dist.interval(0.9), dist.cdf(y), model.describe()
-    inside, step = (lower <= y) & (y <= upper), 1 if model.likelihood_ == "count" else found["step"] or 0
-    below = dist.cdf(
-        np.nextafter(y - step / 2, -np.inf)
-    )  # a value that has a probability gets any place within it
-    places -= np.random.default_rng(0).random(len(y)) * (places - below)
+    (lower, upper), (below, upto) = dist.interval(0.9), chances_around(dist, y, model.draws_.step)
+    inside, shares = (lower <= y) & (y <= upper), np.random.default_rng(0).random(len(y))
+    places = upto - shares * (upto - below)  # a value that has a probability gets any place within it
     covered = (abs(places - 0.5) <= levels[:, None] / 2).mean(1)
     return {
         "scores": {
-            "root mean squared error": _number(np.sqrt(np.mean((y - dist.mean) ** 2))),
-            "standard deviation of the target": _number(y.std()),
+            "root mean squared error": rounded(np.sqrt(np.mean((y - dist.mean) ** 2))),
+            "standard deviation of the target": rounded(y.std()),
             "inside the 90% interval": f"{inside.mean():.1%}",
         },
         "predictions": _image(draw_predictions(y[: len(few)], few.mean, *few.interval(0.9))),
@@ -306,12 +299,10 @@ a depth above 1, and a prior other than the horseshoe.</p></figure>{% endif %}
 </body></html>
 """
 
-# %% ../../../nbs/estimator/report/02_page.ipynb #25d849f5
+# %% ../../../nbs/estimator/report/02_page.ipynb #cf63db35
 def _by_target(model: Any, y: Any) -> list[tuple[Any, Any]]:
     """Each estimator of one target, with its column of `y`."""
-    if not hasattr(model, "estimators_"):
-        return [(model, y)]
-    return [*zip(model.estimators_, columns_of(y, model.target_names_), strict=True)]
+    return [*zip(model._parts(), columns_of(y, model._target_names()), strict=True)]
 
 
 def _section(model: Any, X: Any, y: Any, scorer: Any, X_scored: Any, y_scored: Any) -> tuple[Any, ...]:
@@ -348,13 +339,15 @@ def write_report(
     if (targets := found.get("targets")) != getattr(scorer, "target_names_", None):
         raise UserError("The model in held_out must have the same targets as the one that is reported.")
     pairs = zip(_by_target(model, y), _by_target(scorer, y_scored), strict=True)
-    with style(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", DataWarning)  # they would count the gaps of the sample only
+    with style(), warnings.catch_warnings(action="ignore", category=DataWarning):  # of the sample only
         sections = [_section(part, X, own, other, X_scored, its) for (part, own), (other, its) in pairs]
-    alerts = [*([alerts] if isinstance(alerts, str) else alerts), *([] if held_out else no_signal(model))]
+    alerts = [
+        *([alerts] if isinstance(alerts, str) else alerts),
+        *([] if held_out else no_signal(model._fits)),
+    ]
     notes = [*([notes] if isinstance(notes, str) else notes), *(encoder.notes if encoder else [])]
     jinja = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    jinja.filters["number"] = _number
+    jinja.filters["number"] = rounded
     page = jinja.from_string(_PAGE).render(
         sections=sections,
         several=bool(targets),
