@@ -142,12 +142,26 @@ def test_what_pandas_reads_of_a_random_file_is_encoded_as_the_file_is(read, seed
         '"x" "y"\n"1" 1.5 2\n"2" 10.5 -3\n"3" NA NA\n',
         json.dumps({"status": "ok", "data": [{"x": 1.5, "y": 2}, {"y": -3, "x": "10.5"}]}),
         json.dumps({"x": [1.5, 10.5], "y": [2, -3]}).encode("utf-16"),
-        '// export\r{"x": 1.5, "y": 2}\r{"x": 10.5, "y": -3}\r',
+        '\r{"x": 1.5, "y": 2}\r{"x": 10.5, "y": -3}\r',
         "% a comment\n@RELATION r\n@attribute x numeric\n@attribute y real\n@data\n1.5,2\n10.5,-3\n",
     ],
 )
 def test_other_layouts(read, text):
     assert read(text).dropna()[["x", "y"]].to_numpy().tolist() == [[1.5, 2], [10.5, -3]]
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("Sales, May\nn;x\n1;1,5\n2;2,5\n3;3,5\nSource: us, them\n", ["n", "x"]),
+        ("n,tags\n1,a|b\n2,c|d\n3,e|f\n", ["n", "tags"]),
+        ('n,"a;b"\n1,"c;d"\n2,"e;f"\n', ["n", "a;b"]),
+        ("tags\na\nb;c\nd\ne\n", ["tags"]),
+        ("BMI\tx\n21\t1\n", ["BMI", "x"]),
+    ],
+)
+def test_a_mark_within_cells_or_titles_is_not_the_separator(read, text, columns):
+    assert list(read(text)) == columns
 
 
 def test_nested_records_and_nominal_codes(read):
@@ -185,6 +199,10 @@ def tarred(file):
         (written(tarred), "an archive"),
         (bz2.compress(b"x,y\n1,2\n")[:-4], "damaged"),
         ('{"x": 1}\n{"x": 2\n', "as JSON .*line 2"),
+        ('// export\r{"x": 1}\r{"x": 2}\r', "no comments .*line 1, '// export'"),
+        ('[\n{"x": 1},\n# later\n{"x": 2}]', "no comments .*line 3"),
+        ('```json\n[{"x": 1}]\n```', "Markdown: line 1"),
+        (gzip.compress(bz2.compress(b"x,y\n1,2\n")), "an archive"),
         ("[[1, 2], [3, 4]]", "one object for each row"),
         ("@relation r\n@attribute s string\n@data\nhello\n", "as ARFF"),
     ],

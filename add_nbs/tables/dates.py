@@ -20,14 +20,13 @@ import pyarrow as pa
 
 from .text import Readings, matches, pc, replaced
 
-# %% ../../nbs/tables/10_dates.ipynb #f79ebd79
+# %% ../../nbs/tables/10_dates.ipynb #6fc4184e
 LANGUAGES = ("en", "de", "fr", "es", "it", "pt", "nl", "sv", "da", "nb", "pl", "ru", "tr", "id")
 
 
 def _lower(text: str) -> str:
-    return (
-        text.replace("\u0130", "i").lower().replace("\u0131", "i")
-    )  # Turkish has an i with a dot and one without
+    """Turkish has an i with a dot and one without."""
+    return text.replace("\u0130", "i").lower().replace("\u0131", "i")
 
 
 @cache
@@ -41,18 +40,14 @@ def _names() -> tuple[dict[str, int], set[str]]:
         weekdays |= {_lower(name).strip(".") for name in dates.get_day_names(*form).values()}
     return months, weekdays | {"tues", "thur", "thurs"}
 
-# %% ../../nbs/tables/10_dates.ipynb #12926497
+# %% ../../nbs/tables/10_dates.ipynb #7dc6c726
 _FILLERS = {"st", "nd", "rd", "th", "of", "de", "del", "er", "г"}
 
 
 def _without_weekday(day: str) -> str:
     for pattern in (r"([^\W\d]+(?:-feira)?)\.?,? (?P<rest>.*)", r"(?P<rest>.*\d),? \(?([^\W\d]+)\.?\)?"):
         found = re.fullmatch(pattern, day)
-        if (
-            found
-            and _names()[1] & set(found.groups())
-            and len(re.findall(r"\d+|[^\W\d]+", found["rest"])) > 2
-        ):
+        if found and _names()[1] & {*found.groups()} and len(re.findall(r"\d+|[^\W\d]+", found["rest"])) > 2:
             return found["rest"]
     return day
 
@@ -118,7 +113,7 @@ def _with_offsets(text: pa.Array) -> pa.Array:
         text = replaced(text, f" {name}$", f" {hours:+03}:00")
     return text
 
-# %% ../../nbs/tables/10_dates.ipynb #7f55655a
+# %% ../../nbs/tables/10_dates.ipynb #f9dffc7b
 _CLOCKS = ["ISO8601", *(f"%Y-%m-%d %{hour}:%M{rest}%p" for hour in "IH" for rest in ("", ":%S", ":%S.%f"))]
 _CLOCKS += ["%Y-%m-%d %I:%M%p %z", "%Y-%m-%d %I:%M:%S%p %z"]
 _DAY_AND_CLOCK = (
@@ -138,10 +133,8 @@ def _clocks(clock: pa.Array) -> np.ndarray:
 
 def date_readings(text: pa.Array, orders: tuple[str, ...] = ("dmy", "mdy")) -> Readings:
     """The dates in a column, as microseconds since 1970, with the day first and with the month first."""
-    text = replaced(
-        text, r"^(.*) (\d+:\d\d:\d\d(?: [A-Z]{3,4})?) (\d{4})$", r"\1 \3 \2"
-    )  # as C's ctime writes
-    text = _with_offsets(text)
+    ctime = r"^(.*) (\d+:\d\d:\d\d(?: [A-Z]{3,4})?) (\d{4})$"  # C writes the year after the time
+    text = _with_offsets(replaced(text, ctime, r"\1 \3 \2"))
     day, clock = pc.extract_regex(replaced(text, r"\pZ+", " "), _DAY_AND_CLOCK).flatten()
     coded = day.dictionary_encode()
     days = np.array([*map(_tidied, coded.dictionary.to_pylist()), ""], object)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CELLS_PER_PIECE', 'find_header', 'Cells']
 
-# %% ../../nbs/tables/03_layout.ipynb #bdaab76c
+# %% ../../nbs/tables/03_layout.ipynb #ab52e2c4
 import re
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -20,15 +20,9 @@ import pyarrow as pa
 from ..errors import DataError
 from .columns import checked_names, counted, hits, listing
 from .records import parquet_frames, whole_frame
-from add_nbs.tables.sources import (
-    Options,
-    Rows,
-    file_format,
-    find_encoding,
-    find_separator,
-    text_rows,
-)
+from .sources import Options, Rows, find_encoding, find_separator, text_rows
 from .text import MISSING_VALUE, NUMBER
+from .unpacking import file_format
 from .workbooks import workbook_rows
 
 # %% ../../nbs/tables/03_layout.ipynb #5484c31a
@@ -126,27 +120,19 @@ def _lacks_first_name(header: list[str], rows: list[list[Any]], separator: str |
     longer = all(len(row) == len(header) + 1 and row[0].isdecimal() for row in rows)
     return longer and any(row[-1].strip() for row in rows) and len({row[0] for row in rows}) == len(rows)
 
-# %% ../../nbs/tables/03_layout.ipynb #978d6c01
+# %% ../../nbs/tables/03_layout.ipynb #4820edfb
 def _holds_units(row: list[Any], below: list[list[Any]]) -> bool:
     """Whether a row has no number, and words in two or more columns that have only numbers or dates below it."""
 
-    def is_number(cell: Any) -> bool:
-        return bool(re.fullmatch(r"[+-]?[\d.,' ]*\d(?:[eE][+-]?\d+)?", str(cell).strip()))
+    def numeric(cells: Iterable[Any]) -> set[bool]:
+        return {
+            bool(re.match(r"\W*\d", str(c))) for c in cells if str(c).strip().lower() not in MISSING_VALUE
+        }
 
-    def has_numbers(i: int) -> bool:
-        cells = [
-            other[i]
-            for other in below
-            if i < len(other) and str(other[i]).strip().lower() not in MISSING_VALUE
-        ]
-        return bool(cells) and all(re.match(r"\W*\d", str(cell)) for cell in cells)
-
-    words = [
-        i
-        for i, cell in enumerate(row)
-        if str(cell).strip().lower() not in MISSING_VALUE and not re.match(r"\W*\d", str(cell))
-    ]
-    return not any(map(is_number, row)) and sum(map(has_numbers, words)) > 1
+    if any(re.fullmatch(r"[+-]?[\d.,' ]*\d(?:[eE][+-]?\d+)?", str(cell).strip()) for cell in row):
+        return False
+    words = [i for i, cell in enumerate(row) if numeric([cell]) == {False}]
+    return sum(numeric(other[i] for other in below if i < len(other)) == {True} for i in words) > 1
 
 
 def _only_data(
@@ -173,7 +159,7 @@ def _only_data(
     if held:
         notes.append(f"Skipped the text below the table, from row {held[0][0]}: {listing(held[0][1])}.")
 
-# %% ../../nbs/tables/03_layout.ipynb #7aa61259
+# %% ../../nbs/tables/03_layout.ipynb #acdb8f02
 class Cells:
     """A table's cells as written, in pieces: DataFrames whose index is each row's number in the file."""
 
@@ -186,9 +172,7 @@ class Cells:
             self.encoding = options.encoding or find_encoding(self.path)
             self.separator = find_separator(self.path, self.encoding, options.separator)
             if self.separator == " " and not options.separator and len(expected) == 1 and " " in expected[0]:
-                with closing(
-                    text_rows(self.path, self.encoding, ",")
-                ) as rows:  # is it one column of that name?
+                with closing(text_rows(self.path, self.encoding, ",")) as rows:  # is it one column?
                     self.separator = "," if hits(next(rows)[1], expected) else " "
             if self.encoding == "windows-1252" and not options.encoding:
                 self.notes.append("Read the text as Windows-1252. If letters look wrong, give --encoding.")
@@ -242,16 +226,10 @@ class Cells:
             checked_names(list(names.values()))
             if not self.separator and max(used, default=0) >= width:
                 self.notes.append("Ignored the cells to the right of the last named column.")
-            named = top[start - 1][1] if start else None
-            if (
-                start < len(top)
-                and top[start][1] != named
-                and _holds_units(top[start][1], [row for _, row in top[start + 1 :][:20]])
-            ):
-                number, units = top.pop(start)
-                self.notes.append(
-                    f"Skipped row {number}, which holds units and no numbers: {listing(filter(None, units), 4)}."
-                )
+            named, data = top[start - 1][1] if start else None, [row for _, row in top[start:][:21]]
+            if data and data[0] != named and _holds_units(data[0], data[1:]):
+                number, units = top.pop(start)[0], listing(filter(None, data[0]), 4)
+                self.notes.append(f"Skipped row {number}, which holds units and no numbers: {units}.")
             body = _only_data(chain(top[start:], rows), named, self.notes)
             size = max(1000, CELLS_PER_PIECE // width)
             while len(piece := _frame(islice(body, size), names, width, self.separator)):

@@ -53,9 +53,147 @@ _CALLS = {
 _CENTURY = 36_525 * 86_400e6  # in microseconds, across the year 2000
 _HABITS = {"point": "a decimal point", "dmy": "the day first"}
 
-# %% ../../nbs/tables/05_reading.ipynb #39832484
-class _Conventions:
-    """What is known so far of how a table writes its numbers and dates. A DataFrame has no `cells`."""
+# %% ../../nbs/tables/05_reading.ipynb #0961810a
+def _guess(known: "Interpreter", column: pd.Series, draft: Draft) -> str:
+    """The convention for a column that does not show its own."""
+    choice, cure = next(iter(draft.readings)), known.cures.get(draft.kind)
+    if draft.kind == "boolean" or not (unclear := clashes(draft.readings)).size:
+        return choice
+    shown, cell = known.shown[draft.kind], str(column.iloc[unclear[0]]).strip()
+    if not shown and known.fitted_on.get("separator") == known.separator:
+        shown = set(known.fitted_on.get("shown", {}).get(draft.kind, ()))
+    usual = re.match(r"\d+\.", cell) if draft.kind == "date" else "," not in cell and known.separator != ";"
+    if len(shown) == 1 and shown <= set(draft.readings):
+        choice = min(shown)
+    elif usual and not shown:
+        known.note(f"Took {cell!r} to have {_HABITS[choice]}. If not, say so with {cure}.", doubt=True)
+    else:
+        where = f"column {column.name!r}, row {column.index[unclear[0]]}"
+        raise DataError(f"{where}: {cell!r} can be read in two ways. Say which with {cure}.")
+    known.shown[draft.kind].add(choice)
+    return known.settled.setdefault(str(column.name), choice)
+
+# %% ../../nbs/tables/05_reading.ipynb #a10b560c
+def _check_unit(known: "Interpreter", name: str, unit: str) -> None:
+    usual = known.unit(name)
+    if unit and singular(unit) != singular(usual) and (usual or (known.for_model and unit not in SIGNS)):
+        before = f"was in {usual!r} before" if usual else "had no unit before"
+        raise DataError(f"column {name!r} has {unit!r} beside its numbers, but {before}: convert it")
+    if unit:
+        known.units[name] = unit
+    elif usual == "%":
+        known.note(f"{name!r} was in percentages, and here has no % sign: 0.5 is read as 50%.", doubt=True)
+
+
+def _explain(known: "Interpreter", column: pd.Series, text: Any, draft: Draft, values: np.ndarray) -> None:
+    name, row = str(column.name), int(draft.present.argmax())
+    cell, cure = str(text[row].as_py()), known.cures["text"].format(name=name)
+    if draft.unit:
+        what = "seconds" if draft.unit in TIME_UNITS else f"numbers in {draft.unit}"
+        how = f"{'fractions' if draft.unit == '%' else what}: {cell!r} is {values[row]:.10g}"
+        new = draft.unit == "%" and known.fitted_on.get("units", {}).get(name) != "%"
+        known.note(f"Read {name!r} as {how}.", new or not known.for_model, (name, "unit"))
+    elif known.for_model or not draft.present.any():
+        return
+    elif draft.kind == "date" and not re.match(r"\d{4}-\d\d-\d\d", cell):
+        day, short = values[row].astype("M8[us]").astype("M8[D]"), matches(text[row : row + 1], SHORT_DATE)
+        known.note(f"Read {name!r} as dates: {cell!r} is {day}.{cure * bool(short[0])}", doubt=True)
+    elif draft.kind == "number" and (zeros := matches(text[:1000], r"0\d{2,}")).any():
+        cell = text[int(zeros.argmax())].as_py()
+        known.note(f"Read {name!r} as numbers, despite leading zeros as in {cell!r}.{cure}", doubt=True)
+
+
+def _in_century(known: "Interpreter", column: pd.Series, text: Any, values: np.ndarray) -> np.ndarray:
+    """The dates, with years of two digits put in the hundred years around the column's usual one."""
+    name = str(column.name)
+    short = np.isfinite(values) & ~matches(text, r"(?:.*[^+\d-]|.*\d-|.*\pL-|)\d{4}.*")
+    if not short.any():
+        return values
+    years = 1970 + values[short] / (_CENTURY / 100)  # as read: from 1969 to 2068
+    if (middle := known.middles.get(name)) is None:
+        if years.max() < 2040:
+            return values
+        if years.min() >= 2000 or known.for_model:
+            cell = text[int(np.flatnonzero(short)[years.argmax()])].as_py()
+            raise DataError(f"column {name!r}: {cell!r} could be in either century. Write its years in full.")
+        seen = np.unique(years)
+        middle = seen[np.diff(seen).argmax() :][:2].mean() - 50  # the century turns in the widest gap
+    values, shift = values.copy(), np.round((middle - years) / 100)
+    values[short] += _CENTURY * shift
+    if shift.any():
+        span = f"{middle - 50:.0f} to {middle + 49:.0f}"
+        known.note(f"Read the years of two digits in {name!r} as {span}.", True, (name, "century"))
+    return values
+
+
+def _tell_of_gaps(known: "Interpreter", words: Mapping[str, Sequence[str]]) -> None:
+    if (names := [name for name in words if words[name]]) and not known.for_model:
+        said = listing(dict.fromkeys(word for name in names for word in words[name]), 6)
+        known.note(f"Took {said} for a missing value, in {listing(names, 6)}.", doubt=True)
+    if names := [name for name in words if ERRORS & {word.lower() for word in words[name]}]:
+        cure = "Mend them, or they count as gaps."
+        known.note(f"Some formulas in {listing(names, 6)} ended in errors. {cure}", doubt=True)
+
+# %% ../../nbs/tables/05_reading.ipynb #55128a3b
+def _refuse_second_header(piece: pd.DataFrame, numbers: list[Draft]) -> None:
+    words = [draft.present & np.isnan([*draft.readings.values()]).all(0) for draft in numbers]
+    if len(words) > 1 and (rows := np.all(words, 0)).any():
+        row = piece.index[rows.argmax()]
+        raise DataError(
+            f"row {row} has words where the others have numbers ({listing(piece.loc[row], 4)}), "
+            "like the header of a second table. "
+            f"Give each table a file of its own, or leave rows out with --skip-rows {row}."
+        )
+
+
+def _values(known: "Interpreter", column: pd.Series, text: Any, draft: Draft) -> Any:
+    name, given = str(column.name), known.given.get(draft.kind)
+    choice = given or known.settled.get(name) or _guess(known, column, draft)
+    values = draft.readings[choice]
+    if (bad := np.flatnonzero(draft.present & ~np.isfinite(values))).size:
+        row, cell = column.index[bad[0]], listing([column.iloc[bad[0]]])
+        fault = f"column {name!r}, row {row}: {cell} is not {EXPECTED[draft.kind]}"
+        if any(np.isfinite(other[bad[0]]) for other in draft.readings.values()):
+            fault += f" in the notation {'that you gave' if given else 'of the rest'} ({choice})"
+        fault += f" (the first of {bad.size:,} such cells)" * (bad.size > 1)
+        cure = known.cures["stray"] + known.cures["text"] * (not known.for_model)
+        raise DataError(f"{fault}. Correct it" + cure.format(name=name, row=row, cell=cell))
+    _check_unit(known, name, draft.unit)
+    values = _in_century(known, column, text, values) if draft.kind == "date" else values
+    _explain(known, column, text, draft, values)
+    if draft.kind == "boolean":
+        return pd.array(values, "boolean")
+    return values.astype("datetime64[us]") if draft.kind == "date" else values
+
+
+def _categories(known: "Interpreter", column: pd.Series, literal: bool) -> tuple[pd.Categorical, list[str]]:
+    """The column, and the words in it that were taken for gaps."""
+    codes, texts = labels(column, literal=True)
+    given = {word.strip().lower() for word in known.missing}
+    others = [text for text in texts if text.lower() not in MISSING]
+    words = [text for text in texts if text.lower() in MISSING - given] * (not known.for_model)
+    gaps = [word for word in words if not literal and not is_a_label(word, others)]
+    if (kept := [word for word in words if word not in gaps]) and typed_kind(column) is None:
+        cure = known.cures["gap"].format(cell=listing(kept[:1]))
+        known.note(f"Kept {listing(kept)} as a category of {column.name!r}.{cure}", doubt=True)
+    gone = gaps + [text for text in texts if text.lower() in given]
+    return pd.Categorical.from_codes(codes, texts).remove_categories(gone), gaps
+
+
+def _draft(known: "Interpreter", name: str, text: Any, kind: str | None) -> Draft:
+    year_first = "ymd" in known.fitted_on.get("shown", {}).get("date", ())
+    order = known.options.date_order or ("ymd" if year_first else None)
+    draft = draft_of(text, kind, known.options.decimal, order, known.unit(name))
+    if draft.kind in known.given and not known.given[draft.kind] and (shown := verdict(draft.readings)):
+        known.shown[draft.kind].add(known.settled.setdefault(name, shown))
+    return draft
+
+# %% ../../nbs/tables/05_reading.ipynb #526db2d9
+class Interpreter:
+    """Turns pieces of a table's cells into values. What one piece settles holds for the later ones.
+
+    A DataFrame has no `cells`. `fitted_on` is the notation of a model's training table.
+    """
 
     def __init__(self, cells: Cells | None, fitted_on: Mapping[str, Any] | None = None) -> None:
         self.fitted_on, self.for_model = fitted_on or {}, fitted_on is not None
@@ -67,9 +205,7 @@ class _Conventions:
         self.shown = {kind: {given} if given else set() for kind, given in self.given.items()}
         self.settled: dict[str, str] = {} if cells else dict(self.fitted_on.get("settled", {}))
         self.units: dict[str, str] = {}
-        self.middles: dict[str, float] = dict(
-            self.fitted_on.get("middles", {})
-        )  # of each date column's years
+        self.middles: dict[str, float] = dict(self.fitted_on.get("middles", {}))  # of each column's years
         self.missing = [*self.options.missing, *self.fitted_on.get("missing", ())]
 
     def notation(self) -> dict[str, Any]:
@@ -84,152 +220,9 @@ class _Conventions:
             self.notes.append(note)
             self.doubts += [note] * doubt
 
-    def _guess(self, column: pd.Series, draft: Draft) -> str:
-        """The convention for a column that does not show its own."""
-        choice, cure = next(iter(draft.readings)), self.cures.get(draft.kind)
-        if draft.kind == "boolean" or not (unclear := clashes(draft.readings)).size:
-            return choice
-        shown, cell = self.shown[draft.kind], str(column.iloc[unclear[0]]).strip()
-        if not shown and self.fitted_on.get("separator") == self.separator:
-            shown = set(self.fitted_on.get("shown", {}).get(draft.kind, ()))
-        usual = (
-            re.match(r"\d+\.", cell) if draft.kind == "date" else "," not in cell and self.separator != ";"
-        )
-        if len(shown) == 1 and shown <= set(draft.readings):
-            choice = min(shown)
-        elif usual and not shown:
-            self.note(f"Took {cell!r} to have {_HABITS[choice]}. If not, say so with {cure}.", doubt=True)
-        else:
-            where = f"column {column.name!r}, row {column.index[unclear[0]]}"
-            raise DataError(f"{where}: {cell!r} can be read in two ways. Say which with {cure}.")
-        self.shown[draft.kind].add(choice)
-        return self.settled.setdefault(str(column.name), choice)
-
-# %% ../../nbs/tables/05_reading.ipynb #dda8989f
-class _Remarks(_Conventions):
-    def _unit(self, name: str) -> str:
+    def unit(self, name: str) -> str:
+        """The unit that a column has had so far, or ""."""
         return self.units.get(name) or self.fitted_on.get("units", {}).get(name, "")
-
-    def _check_unit(self, name: str, unit: str) -> None:
-        known = self._unit(name)
-        if unit and singular(unit) != singular(known) and (known or (self.for_model and unit not in SIGNS)):
-            before = f"was in {known!r} before" if known else "had no unit before"
-            raise DataError(f"column {name!r} has {unit!r} beside its numbers, but {before}: convert it")
-        if unit:
-            self.units[name] = unit
-        elif known == "%":
-            self.note(f"{name!r} was in percentages, and here has no % sign: 0.5 is read as 50%.", doubt=True)
-
-    def _explain(self, column: pd.Series, text: Any, draft: Draft, values: np.ndarray) -> None:
-        name, row = str(column.name), int(draft.present.argmax())
-        cell, cure = str(text[row].as_py()), self.cures["text"].format(name=name)
-        if draft.unit:
-            what = "seconds" if draft.unit in TIME_UNITS else f"numbers in {draft.unit}"
-            how = f"{'fractions' if draft.unit == '%' else what}: {cell!r} is {values[row]:.10g}"
-            new = draft.unit == "%" and self.fitted_on.get("units", {}).get(name) != "%"
-            self.note(f"Read {name!r} as {how}.", new or not self.for_model, (name, "unit"))
-        elif self.for_model or not draft.present.any():
-            return
-        elif draft.kind == "date" and not re.match(r"\d{4}-\d\d-\d\d", cell):
-            day, short = (
-                values[row].astype("M8[us]").astype("M8[D]"),
-                bool(matches(text[row : row + 1], SHORT_DATE)[0]),
-            )
-            self.note(f"Read {name!r} as dates: {cell!r} is {day}.{cure * short}", doubt=True)
-        elif draft.kind == "number" and (zeros := matches(text[:1000], r"0\d{2,}")).any():
-            cell = text[int(zeros.argmax())].as_py()
-            self.note(f"Read {name!r} as numbers, despite leading zeros as in {cell!r}.{cure}", doubt=True)
-
-    def _in_century(self, column: pd.Series, text: Any, values: np.ndarray) -> np.ndarray:
-        """The dates, with years of two digits put in the hundred years around the column's usual one."""
-        name, short = (
-            str(column.name),
-            np.isfinite(values) & ~matches(text, r"(?:.*[^+\d-]|.*\d-|.*\pL-|)\d{4}.*"),
-        )
-        if not short.any():
-            return values
-        years = 1970 + values[short] / (_CENTURY / 100)  # as read: from 1969 to 2068
-        if (middle := self.middles.get(name)) is None:
-            if years.max() < 2040:
-                return values
-            if years.min() >= 2000 or self.for_model:
-                cell = text[int(np.flatnonzero(short)[years.argmax()])].as_py()
-                raise DataError(
-                    f"column {name!r}: {cell!r} could be in either century. Write its years in full."
-                )
-            seen = np.unique(years)
-            middle = seen[np.diff(seen).argmax() :][:2].mean() - 50  # the century turns in the widest gap
-        values, shift = values.copy(), np.round((middle - years) / 100)
-        values[short] += _CENTURY * shift
-        if shift.any():
-            span = f"{middle - 50:.0f} to {middle + 49:.0f}"
-            self.note(f"Read the years of two digits in {name!r} as {span}.", True, (name, "century"))
-        return values
-
-    def _tell_of_gaps(self, words: Mapping[str, Sequence[str]]) -> None:
-        if (names := [name for name in words if words[name]]) and not self.for_model:
-            said = listing(dict.fromkeys(word for name in names for word in words[name]), 6)
-            self.note(f"Took {said} for a missing value, in {listing(names, 6)}.", doubt=True)
-        if names := [name for name in words if ERRORS & {word.lower() for word in words[name]}]:
-            self.note(
-                f"Some formulas in {listing(names, 6)} ended in errors. Mend them, or they count as gaps.",
-                True,
-            )
-
-# %% ../../nbs/tables/05_reading.ipynb #5791863d
-def _refuse_second_header(piece: pd.DataFrame, numbers: list[Draft]) -> None:
-    words = [draft.present & np.isnan([*draft.readings.values()]).all(0) for draft in numbers]
-    if len(words) > 1 and (rows := np.all(words, 0)).any():
-        row = piece.index[rows.argmax()]
-        raise DataError(
-            f"row {row} has words where the others have numbers ({listing(piece.loc[row], 4)}), "
-            "like the header of a second table. "
-            f"Give each table a file of its own, or leave rows out with --skip-rows {row}."
-        )
-
-
-class Interpreter(_Remarks):
-    """Turns pieces of a table's cells into values. What one piece settles holds for the later ones."""
-
-    def _values(self, column: pd.Series, text: Any, draft: Draft) -> Any:
-        name, given = str(column.name), self.given.get(draft.kind)
-        choice = given or self.settled.get(name) or self._guess(column, draft)
-        values = draft.readings[choice]
-        if (bad := np.flatnonzero(draft.present & ~np.isfinite(values))).size:
-            row, cell = column.index[bad[0]], listing([column.iloc[bad[0]]])
-            fault = f"column {name!r}, row {row}: {cell} is not {EXPECTED[draft.kind]}"
-            if any(np.isfinite(other[bad[0]]) for other in draft.readings.values()):
-                fault += f" in the notation {'that you gave' if given else 'of the rest'} ({choice})"
-            fault += f" (the first of {bad.size:,} such cells)" * (bad.size > 1)
-            cure = self.cures["stray"] + self.cures["text"] * (not self.for_model)
-            raise DataError(f"{fault}. Correct it" + cure.format(name=name, row=row, cell=cell))
-        self._check_unit(name, draft.unit)
-        values = self._in_century(column, text, values) if draft.kind == "date" else values
-        self._explain(column, text, draft, values)
-        if draft.kind == "boolean":
-            return pd.array(values, "boolean")
-        return values.astype("datetime64[us]") if draft.kind == "date" else values
-
-    def _categories(self, column: pd.Series, literal: bool) -> tuple[pd.Categorical, list[str]]:
-        """The column, and the words in it that were taken for gaps."""
-        codes, texts = labels(column, literal=True)
-        given = {word.strip().lower() for word in self.missing}
-        others = [text for text in texts if text.lower() not in MISSING]
-        words = [text for text in texts if text.lower() in MISSING - given] * (not self.for_model)
-        gaps = [word for word in words if not literal and not is_a_label(word, others)]
-        if (kept := [word for word in words if word not in gaps]) and typed_kind(column) is None:
-            cure = self.cures["gap"].format(cell=listing(kept[:1]))
-            self.note(f"Kept {listing(kept)} as a category of {column.name!r}.{cure}", doubt=True)
-        gone = gaps + [text for text in texts if text.lower() in given]
-        return pd.Categorical.from_codes(codes, texts).remove_categories(gone), gaps
-
-    def _draft(self, name: str, text: Any, kind: str | None) -> Draft:
-        year_first = "ymd" in self.fitted_on.get("shown", {}).get("date", ())
-        order = self.options.date_order or ("ymd" if year_first else None)
-        draft = draft_of(text, kind, self.options.decimal, order, self._unit(name))
-        if draft.kind in self.given and not self.given[draft.kind] and (shown := verdict(draft.readings)):
-            self.shown[draft.kind].add(self.settled.setdefault(name, shown))
-        return draft
 
     def __call__(self, piece: pd.DataFrame, kinds: Mapping[str, str]) -> pd.DataFrame:
         """The values of `piece`. A column that is not in `kinds` gets the kind that its cells suggest."""
@@ -240,7 +233,7 @@ class Interpreter(_Remarks):
             if is_typed_as(column, kind := kinds.get(name) or typed_kind(column)):
                 continue
             if kind != "category":
-                draft = self._draft(name, text := as_text(column, self.missing), kind)
+                draft = _draft(self, name, text := as_text(column, self.missing), kind)
                 if not kind and draft.kind == "category" and (units := several_units(text)):
                     cure = self.cures["text"].format(name=name)
                     raise DataError(
@@ -248,21 +241,18 @@ class Interpreter(_Remarks):
                     )
                 if not kind and draft.kind == "boolean":  # None beside Yes is an answer
                     others = {word.lower() for word in labels(column[~draft.present], literal=True)[1]}
-                    draft.kind = (
-                        "category"
-                        if others & MISSING_VALUE - MISSING - {*map(str.lower, self.missing)}
-                        else "boolean"
-                    )
+                    if others & MISSING_VALUE - MISSING - {*map(str.lower, self.missing)}:
+                        draft.kind = "category"
             if kind == "category" or draft.kind == "category":
-                read[name], gaps[name] = self._categories(column, literal=kind == "category")
+                read[name], gaps[name] = _categories(self, column, literal=kind == "category")
             else:
                 drafts[name] = text, draft
                 gaps[name] = [] if draft.present.all() else labels(column[~draft.present], literal=True)[1]
         if drafts and self.hears_floats and (piece.iloc[:1000].select_dtypes("floating") % 1).any(axis=None):
             self.shown["number"].add("point")
         _refuse_second_header(piece, [draft for _, draft in drafts.values() if draft.kind == "number"])
-        read |= {name: self._values(columns[name], *drafts[name]) for name in drafts}
-        self._tell_of_gaps(gaps)
+        read |= {name: _values(self, columns[name], *drafts[name]) for name in drafts}
+        _tell_of_gaps(self, gaps)
         if commas := [name for name in drafts if self.settled.get(name) == "comma"]:
             self.note(f"Read {listing(commas, 4)} with a decimal comma.", not self.for_model)
         values = pd.DataFrame(columns | read, piece.index, copy=False) if read else piece

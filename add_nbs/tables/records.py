@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parquet_frames', 'whole_frame']
 
-# %% ../../nbs/tables/07_records.ipynb #22bc5a3e
+# %% ../../nbs/tables/07_records.ipynb #9519e7e2
 import io
 import json
 import re
@@ -16,9 +16,9 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from ..errors import DataError, UserError
-from .columns import checked_names, hits
-from .sources import find_encoding
+from ..errors import DataError
+from .columns import checked_names, hits, listing
+from .sources import find_encoding, text_lines
 from .unpacking import unpacked
 
 # %% ../../nbs/tables/07_records.ipynb #2b6183f1
@@ -36,32 +36,27 @@ def parquet_frames(path: Path, cells: int) -> Generator[pd.DataFrame, None, None
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise DataError(f"{path} is a damaged Parquet file: save it again ({error})") from None
 
-# %% ../../nbs/tables/07_records.ipynb #235db101
-def _text(path: Path, encoding: str | None) -> str:
-    with unpacked(path) as file:
-        return file.read().decode(encoding or find_encoding(path)).lstrip("\ufeff")
-
-
+# %% ../../nbs/tables/07_records.ipynb #878e0a07
 def _documents(text: str) -> Any:
-    text = re.sub(r"(?<![^\r\n])[ \t]*(//|#|```)[^\r\n]*", "", text)  # comments, and a fence from Markdown
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        if error.msg != "Extra data":
-            raise
-    records = []
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+    """The one document in a text, or a list of them."""
+    found, at, decoder, start = [], 0, json.JSONDecoder(), re.compile(r"\S")
+    while following := start.search(text, at):
         try:
-            records += [json.loads(line)] if line.strip() else []
+            document, at = decoder.raw_decode(text, following.start())
         except json.JSONDecodeError as error:
-            raise ValueError(f"{error.msg}: line {number}") from None
-    return records
+            line = text.split("\n")[error.lineno - 1].strip()
+            why = (
+                "JSON can have no comments or Markdown" if line.startswith(("//", "#", "```")) else error.msg
+            )
+            raise ValueError(f"{why}: line {error.lineno}, {listing([line])}") from None
+        found.append(document)
+    return found[0] if len(found) == 1 else found
 
 
 def _is_records(data: Any) -> bool:
     return isinstance(data, list) and all(isinstance(record, dict) for record in data)
 
-# %% ../../nbs/tables/07_records.ipynb #5c24747d
+# %% ../../nbs/tables/07_records.ipynb #3aed5138
 def _laid_out(data: Any, expected: Sequence[str]) -> pd.DataFrame:
     if isinstance(data, dict):
         if {"columns", "data"} <= set(data) and not _is_records(data["data"]):
@@ -82,12 +77,11 @@ def whole_frame(path: Path, kind: str, encoding: str | None, expected: Sequence[
     """The table in a "json" or an "arff" file."""
     from scipy.io import arff
 
+    text = io.StringIO("".join(text_lines(path, encoding or find_encoding(path))), newline=None)
     try:
         if kind == "json":
-            return _laid_out(_documents(_text(path, encoding)), expected)
-        records, about = arff.loadarff(io.StringIO(_text(path, encoding), newline=None))
-    except UserError:
-        raise
+            return _laid_out(_documents(text.read().rstrip()), expected)
+        records, about = arff.loadarff(text)
     except (ValueError, LookupError, TypeError, RuntimeError, StopIteration, OSError) as error:
         raise DataError(
             f"cannot read {path} as {kind.upper()} ({error}). Correct it, or save it as CSV."

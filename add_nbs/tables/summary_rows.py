@@ -17,7 +17,7 @@ from .columns import counted, label, labels, listing, typed_kind
 from .notation import draft_of, verdict
 from .text import as_text
 
-# %% ../../nbs/tables/11_summary_rows.ipynb #958bcf53
+# %% ../../nbs/tables/11_summary_rows.ipynb #27e407e9
 _TOTALS = (
     "(sub|sous|del)?-?tota(l|ls|le|li|les|is|ux|al|len|lt)|sum|sums|summ[ae]|som|somm[ae]|suma|soma|zwischensumme"
     "|gesamt(ergebnis|summe|betrag)?|insgesamt|ergebnis|eindtotaal|totalsumma|i alt|yhteensä|razem|ogółem|celkem|spolu"
@@ -29,6 +29,7 @@ _OTHERS = (
     "|ortalama|rata-rata|среднее|^n$|^obs$|^(25|50|75)(?=%$)|var(iance)?|range|sem?|standard (deviation|error)"
 )
 _UNSPACED = "[合总總小総][计計]|[汇匯]总|集計|[합총소]계"
+_TOTAL = re.compile(rf"\b(?:{_TOTALS})\b|{_UNSPACED}", re.IGNORECASE)
 _WORD = re.compile(rf"\b(?:{_TOTALS}|{_OTHERS})\b|{_UNSPACED}|平均值?|평균", re.IGNORECASE)
 
 
@@ -49,16 +50,15 @@ def _numbers_and_texts(cells: pd.DataFrame, first: Sequence[str], decimal: str) 
     x = np.reshape(numbers[:8], (-1, len(cells))).T
     return np.where(abs(x) < 1e100, x, np.nan), texts
 
-# %% ../../nbs/tables/11_summary_rows.ipynb #53a8cab0
+# %% ../../nbs/tables/11_summary_rows.ipynb #939d6bb6
 def _rounding_and_digits(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     place, shares = np.full(x.shape, 1e-6), np.empty(x.shape)
     for decimals in range(5, -1, -1):
         place[~(abs(x - x.round(decimals)) > 1e-12 * abs(x))] = 10.0**-decimals
     for j, codes in enumerate(pd.factorize(column)[0] + 1 for column in x.T):
         shares[:, j] = (np.bincount(codes)[codes] - 1) / len(x)
-    slack = (
-        place / 2 + np.minimum(10 * place.min(0), 1e-4 * abs(x)) + 1e-7 * abs(x)
-    )  # the terms were rounded too
+    of_terms = np.minimum(10 * place.min(0), 1e-4 * abs(x))  # they were rounded too
+    slack = place / 2 + of_terms + 1e-7 * abs(x)
     return slack, -np.log10(np.fmax(2 * slack / np.fmax(abs(x), slack), shares).clip(1e-9, 1))
 
 
@@ -85,34 +85,23 @@ def _sums(x: np.ndarray, slack: np.ndarray, digits: np.ndarray, labelled: np.nda
             found[at], last, at, marks = own[step], at, at + 1, [*marks[:1], *marks[1:][-24:], running]
     return found
 
-# %% ../../nbs/tables/11_summary_rows.ipynb #a3934592
+# %% ../../nbs/tables/11_summary_rows.ipynb #c8000859
 def _figures(row: int, x: np.ndarray, texts: list, plain: np.ndarray) -> np.ndarray:
     """The statistics of each group that a row could describe: (figures, columns)."""
     blocks = np.cumsum(~plain)
-    groups = [
-        plain,
-        blocks == blocks[row],
-        blocks == blocks[row] - 1,
-        *(column == column[row] for column in x.T),
-    ]
+    groups = [plain, blocks == blocks[row], blocks == blocks[row] - 1]
+    groups += [column == column[row] for column in x.T]
     for codes, names in texts:
         if codes[row] >= 0 and (name := _WORD.sub("", names[codes[row]]).strip(" :-()")) in names:
             groups.append(codes == names.index(name))
     found = [np.full(x.shape[1], np.nan)]
     for rows in (pd.DataFrame(x[group & plain]) for group in groups if (group & plain).sum() > 1):
         ends = rows.quantile([0, 0.25, 0.5, 0.75, 1]).to_numpy()
-        found += [
-            *ends,
-            ends[-1] - ends[0],
-            rows.std(ddof=0),
-            *(getattr(rows, name)() for name in _STATISTICS),
-        ]
+        found += [*ends, ends[-1] - ends[0], rows.std(ddof=0), rows.sum(), rows.mean()]
+        found += [rows.std(), rows.var(), rows.sem(), rows.count()]
     return np.array(found)
 
-
-_STATISTICS = "sum", "mean", "std", "var", "sem", "count"
-
-# %% ../../nbs/tables/11_summary_rows.ipynb #0c0cea96
+# %% ../../nbs/tables/11_summary_rows.ipynb #520f6eea
 class Summaries(NamedTuple):
     """Masks of the rows that summarise others, and of those that may."""
 
@@ -129,10 +118,7 @@ def find_summaries(cells: pd.DataFrame, first: Sequence[str] = (), decimal: str 
     for codes, names in texts:
         named = np.array([*(bool(_WORD.search(name)) for name in names), False])[codes]
         kinds = np.where(named & (kinds == 0), kinds.max() + 1 + codes, kinds)
-        total |= np.isin(
-            codes,
-            [c for c in np.unique(codes[named]) if re.search(rf"(?i)\b({_TOTALS})\b|{_UNSPACED}", names[c])],
-        )
+        total |= np.isin(codes, [code for code in np.unique(codes[named]) if _TOTAL.search(names[code])])
     (slack, digits), labelled, sizes = _rounding_and_digits(x), kinds > 0, np.bincount(kinds)
     for way in (slice(None), slice(None, None, -1)):  # and upwards, for totals that stand above their rows
         evidence = _sums(x[way], slack[way], digits[way], labelled[way])
@@ -141,13 +127,11 @@ def find_summaries(cells: pd.DataFrame, first: Sequence[str] = (), decimal: str 
     rare = labelled & (sizes[kinds] <= max(1, len(x) / 3))
     for row in np.flatnonzero(rare & ~found)[::-1][: max(10, min(100, 1_000_000 // len(x)))]:
         agree = abs(_figures(row, x, texts, ~rare & ~found) - x[row]) <= slack[row]
-        found[row] = (
-            _evidence(agree, x[row], digits[row]) * (2 * agree.sum(1) > np.isfinite(x[row]).sum())
-        ).max() >= 3
+        mostly = 2 * agree.sum(1) > np.isfinite(x[row]).sum()
+        found[row] = (mostly * _evidence(agree, x[row], digits[row])).max() >= 3
     found &= ~labelled | (np.bincount(kinds, found) > sizes / 2)[kinds]
-    towers = (abs(x) > 3 * np.nan_to_num(abs(x[~total & ~found])).max(0, initial=0)).sum(1) > (
-        ~np.isnan(x)
-    ).sum(1) / 2
+    highest = np.nan_to_num(abs(x[~total & ~found])).max(0, initial=0)
+    towers = (abs(x) > 3 * highest).sum(1) > (~np.isnan(x)).sum(1) / 2
     doubtful = total & rare & towers & (len(x) > 10)
     for row in range(max(5, len(x) - 3), len(x)):
         above = np.nan_to_num(x[:row][~found[:row]])

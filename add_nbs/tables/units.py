@@ -71,7 +71,7 @@ def _dashes_as_zeros(text: pa.Array) -> pa.Array:
     text = replaced(text, rf"^(\pL{{0,3}}{SIGNS})\pZ*-$", r"\10")
     return replaced(text, rf"^-\pZ+({SIGNS})$", r"0 \1")
 
-# %% ../../nbs/tables/09_units.ipynb #99c6b3ac
+# %% ../../nbs/tables/09_units.ipynb #01f30313
 def without_unit(text: pa.Array, are_numbers: bool = False) -> tuple[pa.Array, str]:
     """A column without the unit that its numbers share, and that unit. If they `are_numbers`, they are no codes."""
     if not (units := units_of(text := _dashes_as_zeros(text))):
@@ -88,9 +88,8 @@ def without_unit(text: pa.Array, are_numbers: bool = False) -> tuple[pa.Array, s
         return text, ""
     bare = text
     for word in filter(None, [before, after]):
-        spelt = rf"\Q{singular(word)}\E" + "s?" * (
-            singular(word + "s") != word + "s" or singular(word) != word
-        )
+        has_plural = singular(word + "s") != word + "s" or singular(word) != word
+        spelt = rf"\Q{singular(word)}\E" + "s?" * has_plural
         bare = replaced(bare, rf"^([(+\-\x{{2212}}]?){spelt}\pZ*|\pZ*{spelt}(\)?)$", r"\1\2")
     if unit == "%":  # a hundredth, as in a spreadsheet; a bare number among percentages could be either
         bare = pc.if_else(matches(text, ".*%.*|0"), bare, replaced(text, "$", " without %"))

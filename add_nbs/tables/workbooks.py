@@ -94,7 +94,7 @@ def _prepared(archive: zipfile.ZipFile) -> io.BytesIO:
             other.writestr(name, part)
     return content
 
-# %% ../../nbs/tables/12_workbooks.ipynb #5c7f5438
+# %% ../../nbs/tables/12_workbooks.ipynb #a98a7d32
 def workbook_rows(path: Path, sheet: str | None, expected: Sequence[str], notes: list[str]) -> Rows:
     """Each row of a sheet, with its number. A formula gives the value that was last saved."""
     from python_calamine import CalamineError, CalamineWorkbook
@@ -106,10 +106,8 @@ def workbook_rows(path: Path, sheet: str | None, expected: Sequence[str], notes:
         if content.read(2) == b"PK":
             archive = zipfile.ZipFile(content)
             check_size(path, sum(part.file_size for part in archive.infolist()))
-            content, ods = (
-                _prepared(archive),
-                archive.read("content.xml") if "content.xml" in archive.namelist() else b"",
-            )
+            ods = archive.read("content.xml") if "content.xml" in archive.namelist() else b""
+            content = _prepared(archive)
         content.seek(0)
         book = CalamineWorkbook.from_filelike(content)
         cells = book.get_sheet_by_name(title := _choose_sheet(book, sheet, expected))
@@ -123,8 +121,7 @@ def workbook_rows(path: Path, sheet: str | None, expected: Sequence[str], notes:
     ranges = _merged_in_ods(ods, title)
     with suppress(CalamineError):  # it knows none of ods or xlsb
         ranges = cells.merged_cell_ranges or ranges
-    merged = _merged_down(ranges, cells.end)
-    if merged:
+    if merged := _merged_down(ranges, cells.end):
         notes.append(f"Gave each merged cell's value to all the rows that it spans, as in row {min(merged)}.")
     spread: dict[int, Any] = {}  # each column's last cell of its own
     for number, row in enumerate(cells.iter_rows(), 1):
