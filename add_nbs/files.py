@@ -43,7 +43,7 @@ def _replacing(path: Path, mode: str, options: dict[str, Any]) -> Iterator[IO[An
         with suppress(OSError):  # it is gone, or was never made
             temporary.unlink()
 
-# %% ../nbs/02_files.ipynb #07509aeb
+# %% ../nbs/02_files.ipynb #61cdda45
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -52,10 +52,8 @@ def open_atomically(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO
     """A new file that takes the place of `path` only if the block ends well. Creates its folder if needed."""
     ours = True  # whether an error comes from this file, and not from other work in the block
     try:
-        special, real = (
-            path.exists() and not path.is_file(),
-            Path(os.path.realpath(path)),
-        )  # a link stays a link
+        special = path.exists() and not path.is_file()
+        real = Path(os.path.realpath(path))  # a link stays a link
         with path.open(mode, **options) if special else _replacing(real, mode, options) as file:
             ours = False
             yield file

@@ -60,10 +60,8 @@ def check_output(path: Path, *others: Path) -> None:
     if path.exists() and not os.access(path, os.W_OK):
         raise UserError(f"cannot write {path}: the file is read-only")
 
-# %% ../../nbs/commands/01_fit_table.ipynb #35afac3a
-def _check_request(
-    data: Path, out: Path, report: Path | None, task: str | None, settings: Mapping[str, Any]
-) -> None:
+# %% ../../nbs/commands/01_fit_table.ipynb #fe2bd9a1
+def _check_outputs(data: Path, out: Path, report: Path | None, compact: Path | None) -> None:
     check_output(out, data)
     if out.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
         raise UserError(f"--out is the model file, not a table: name it {out.with_suffix('.safetensors')}")
@@ -71,6 +69,14 @@ def _check_request(
         check_output(report, data, out)
         if report.suffix.lower() not in (".html", ".htm"):
             raise UserError(f"--report is a web page: name it {report.with_suffix('.html')}")
+    if compact:
+        check_output(compact, data, out, *filter(None, [report]))
+        if compact.suffix.lower() != ".onnx":
+            raise UserError(f"--compact is an ONNX file: name it {compact.with_suffix('.onnx')}")
+        require_onnx()
+
+
+def _check_request(task: str | None, settings: Mapping[str, Any]) -> None:
     if task not in (None, "regression", "classification"):
         raise UserError(f"--task must be regression or classification, got {task!r}")
     for name in ("likelihood", "bounds"):
@@ -201,7 +207,7 @@ def _listed(target: str | Sequence[str]) -> list[str]:
         raise UserError("there is no target: name at least one column")
     return names
 
-# %% ../../nbs/commands/01_fit_table.ipynb #e8071dfd
+# %% ../../nbs/commands/01_fit_table.ipynb #d656f1b7
 @dataclass
 class _Trial:
     model: Any  # not yet fitted
@@ -215,10 +221,8 @@ class _Trial:
         X, y, model = self.X, self.y, clone(self.model)
         alike = model.task == "classification" and y[~held].nunique() < 2
         if held.sum() < 2 or alike or all(why_idle(c, kind_of(c)) for _, c in X[~held].items()):
-            return None, {
-                "held_out": None,
-                "verdict": "There are too few rows to hold any out, so the model has no score.",
-            }
+            verdict = "There are too few rows to hold any out, so the model has no score."
+            return None, {"held_out": None, "verdict": verdict}
         self.say(
             f"Fitting a {model.task} model to {(~held).sum():,} rows, to score it on the other {held.sum():,}{which}."
         )
@@ -231,20 +235,13 @@ class _Trial:
         return None if self.groups is None else self.groups[rows]
 
     def on_latest_too(self, scoring: Any, assessed: dict[str, Any]) -> dict[str, Any]:
-        used = dict(zip(scoring.encoder_.kinds.items(), scoring.relevance_, strict=True))
-        dates = [
-            name
-            for name, kind in sorted(used, key=used.__getitem__)
-            if kind == "date" and used[name, kind] >= 0.01
-        ]
-        if not dates or self.X[dates[-1]].nunique() < 5:
+        columns = zip(scoring.encoder_.rules, scoring.relevance_, strict=True)
+        dates = {rule.name: used for rule, used in columns if rule.kind == "date" and used >= 0.01}
+        if not dates or self.X[date := max(reversed(dates), key=dates.__getitem__)].nunique() < 5:
             return assessed
-        later = self.run(latest_rows(self.X[dates[-1]]), f", the latest by {dates[-1]!r}")[1]
-        advice = f"To forecast later rows, give --time {dates[-1]!r}."
-        return assessed | {
-            "latest": later["held_out"],
-            "verdict": "\n".join([assessed["verdict"], later["verdict"], advice]),
-        }
+        later = self.run(latest_rows(self.X[date]), f", the latest by {date!r}")[1]
+        verdicts = assessed["verdict"], later["verdict"], f"To forecast later rows, give --time {date!r}."
+        return assessed | {"latest": later["held_out"], "verdict": "\n".join(verdicts)}
 
     def calibrate(self, model: Any, scoring: Any, held: np.ndarray) -> str:
         held = held & self.y.isin(scoring.classes_).to_numpy() if model.task == "classification" else held
@@ -263,7 +260,7 @@ class _Trial:
         )
         return "The saved model was then calibrated to errors of that size."
 
-# %% ../../nbs/commands/01_fit_table.ipynb #324af671
+# %% ../../nbs/commands/01_fit_table.ipynb #38d843de
 @contextmanager
 def _quick_exit_after_ctrl_c() -> Iterator[None]:
     """Most of the wait after Ctrl-C is Python's last search for garbage among the libraries. Spare it that."""
@@ -293,12 +290,8 @@ def fit_table(
     `target` is a column's name, or for a regression a list of names. `group` and `time` are columns too.
     """
     settings = {"random_state": 0, **(settings or {})}
-    _check_request(data, out, report, task, settings)
-    if compact:
-        check_output(compact, data, out, *filter(None, [report]))
-        if compact.suffix.lower() != ".onnx":
-            raise UserError(f"--compact is an ONNX file: name it {compact.with_suffix('.onnx')}")
-        require_onnx()
+    _check_outputs(data, out, report, compact)
+    _check_request(task, settings)
     if any(settings.get(name, "auto") != "auto" for name in ("likelihood", "bounds")):
         task = "regression"  # or small counts would be taken for classes
     expected = {fold(name): name for name in _listed(target)}  # a column that is named twice is refused later
@@ -337,12 +330,8 @@ def fit_table(
         if time and scoring:
             assessed["verdict"] += "\n" + trial.calibrate(model, scoring, held)
         model.encoder_.notation = notation  # so that Python reads new rows as this file was read
-        model.metadata_["fit"] = {
-            "notes": notes + model.encoder_.notes,
-            **assessed,
-            "notation": notation,
-            "group": group,
-        }
+        record = {"notes": notes + model.encoder_.notes, **assessed, "notation": notation, "group": group}
+        model.metadata_["fit"] = record
         model.save(out.resolve())
         say(f"Wrote {out}.")
         if compact:

@@ -47,7 +47,7 @@ def latest_rows(column: pd.Series) -> np.ndarray:
         raise DataError(f"--time needs five rows or more, at different times, and {column.name!r} lacks them")
     return (times >= known[-min(len(known) // 5, 10_000)]) & (times > known[0])
 
-# %% ../../nbs/commands/03_held_out.ipynb #a7c1e3f1
+# %% ../../nbs/commands/03_held_out.ipynb #372044c8
 def held_out_rows(y: pd.Series | pd.DataFrame, task: str, seed: int) -> np.ndarray:
     """A mask of the rows to score on."""
     strata = pd.Series(pd.factorize(y)[0] if task == "classification" else np.zeros(len(y), int))
@@ -81,12 +81,8 @@ def score(
             "coverage90": float(np.mean((lower <= truth) & (truth <= upper))),
             "constant_rmse": rmse(truth, constant),
         } | _gain((truth - constant) ** 2, (truth - dist.mean) ** 2)
-    shares = np.tile(y[~held].value_counts(normalize=True)[model.classes_], (len(truth), 1))
-    rivals = {
-        "": model.predict_proba(X[held], groups),
-        "linear_": linear.predict_proba(features),
-        "constant_": shares,
-    }
+    rivals = {"": model.predict_proba(X[held], groups), "linear_": linear.predict_proba(features)}
+    rivals["constant_"] = np.tile(y[~held].value_counts(normalize=True)[model.classes_], (len(truth), 1))
     scores, losses, right = {}, {}, truth[:, None] == model.classes_
     for prefix, p in rivals.items():
         losses[prefix] = -np.log((p * right).sum(1).clip(np.finfo(float).eps))

@@ -111,7 +111,7 @@ def _inputs(model: Any, piece: pd.DataFrame, interpret: Interpreter) -> pd.DataF
         raise DataError(f"column {names[column]!r}, row {X.index[row]}: this model needs a finite number")
     return X
 
-# %% ../../nbs/commands/02_predict_table.ipynb #9d438cbb
+# %% ../../nbs/commands/02_predict_table.ipynb #1eac30bb
 def _pieces(source: Cells, model: Any) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
     """Some rows, and a mask of those that are data."""
     size = max(1, 5_000_000 // (len(model.encoder_.groups) if model.encoder_ else model.n_features_in_))
@@ -160,9 +160,9 @@ def _all_or_nothing(out: Path | IO[str]) -> Iterator[IO[str]]:
             yield spool
             spool.seek(0)
             shutil.copyfileobj(spool, out)
-        return
-    with open_atomically(out, "w", encoding="utf-8", newline="") as file:
-        yield file
+    else:
+        with open_atomically(out, "w", encoding="utf-8", newline="") as file:
+            yield file
 
 # %% ../../nbs/commands/02_predict_table.ipynb #942c44ea
 def predict_table(

@@ -87,7 +87,7 @@ def em_step(means: np.ndarray, curvatures: np.ndarray, lam: np.ndarray) -> np.nd
     variances = 1 / (curvatures + 1 / lam[:, None])
     return LogUniform().update((means**2 + variances).sum(1), means.shape[1]).clip(1e-8)
 
-# %% ../../nbs/compact/01_imitation.ipynb #63e0a298
+# %% ../../nbs/compact/01_imitation.ipynb #94ce3fda
 STRETCH = 500
 
 
@@ -111,13 +111,10 @@ class Tutor:
     def train(self, student: Student, steps: int, new: bool = False) -> Student:
         """The student after so many steps. One that is not `new` goes on at half the rate."""
         (x, t), step = (self.lesson.x[:, student.reads], self.lesson.t), np.arange(steps)
-        descent, lams = (
-            Descent(student.layers, x, t, self.lesson.classifies),
-            [np.ones(len(w) - 1) for w in student.layers],
-        )
-        rates = (
-            self.rate / (2 - new) * np.minimum(1, (step + 1) / 50) * (1 + np.cos(np.pi * step / steps)) / 2
-        )
+        descent = Descent(student.layers, x, t, self.lesson.classifies)
+        lams = [np.ones(len(layer) - 1) for layer in student.layers]
+        rates = self.rate / (2 - new) * np.minimum(1, (step + 1) / 50)
+        rates = rates * (1 + np.cos(np.pi * step / steps)) / 2
         for start in range(0, steps, STRETCH):
             lams = lams if new and start < steps / 5 else self._variances(student, lams)
             own = rates[start : start + STRETCH]

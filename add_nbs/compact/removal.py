@@ -35,7 +35,7 @@ class Surgery:
         self.layer -= np.vstack([change, -self.mean @ change])
         self.P, self.alive[i] = self.P - np.outer(shares, self.P[i]), False
 
-# %% ../../nbs/compact/02_removal.ipynb #5e10eafc
+# %% ../../nbs/compact/02_removal.ipynb #c6817b3a
 def smaller(
     student: Student, lesson: Lesson, budget: float, share: float, rng: np.random.Generator
 ) -> Student:
@@ -46,15 +46,9 @@ def smaller(
         counts, costs = [mask.sum() for mask in alive], {n: parts[n].costs(alive[n + 1]) for n in candidates}
         n = min(costs, key=lambda n: costs[n].min() / (counts[n + 1] + (counts[n - 1] + 1 if n else 0)))
         size, spent = sum((a + 1) * b for a, b in pairwise(counts)), spent + costs[n].min()
-        if (
-            size < student.size
-            and spent > budget / 20
-            and (spent > budget or size < (1 - share) * student.size)
-        ):
+        enough = spent > budget or (spent > budget / 20 and size < (1 - share) * student.size)
+        if enough and size < student.size:
             break
         parts[n].remove(int(costs[n].argmin()))
-    layers = [
-        part.layer[np.r_[rows, True]][:, columns]
-        for part, (rows, columns) in zip(parts, pairwise(alive), strict=True)
-    ]
+    layers = [part.layer[np.r_[alive[n], True]][:, alive[n + 1]] for n, part in enumerate(parts)]
     return Student(student.reads[alive[0]], [layer.astype("f4") for layer in layers])

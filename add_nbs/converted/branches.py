@@ -16,7 +16,7 @@ from torch import fx, nn
 
 from .drawn_weights import NORMS, matrices
 
-# %% ../../nbs/converted/07_branches.ipynb #836aba6a
+# %% ../../nbs/converted/07_branches.ipynb #55826fc2
 _SUMS = (operator.add, operator.iadd, torch.add, "add", "add_")
 
 
@@ -35,11 +35,8 @@ def _before(node: fx.Node) -> set[fx.Node]:
 
 
 def _n_layers(modules: list[nn.Module]) -> int:
-    return sum(
-        bool(matrices(m)) and not isinstance(m, (*NORMS, nn.Embedding))
-        for module in modules
-        for m in module.modules()
-    )
+    parts = [part for module in modules for part in module.modules()]
+    return sum(bool(matrices(part)) and not isinstance(part, (*NORMS, nn.Embedding)) for part in parts)
 
 
 def _traced(module: nn.Module) -> list[list[nn.Module]]:
@@ -58,12 +55,10 @@ def _traced(module: nn.Module) -> list[list[nn.Module]]:
             found += [branch] * (parted and _n_layers(skip) < min(2, _n_layers(branch)))
     return found
 
-# %% ../../nbs/converted/07_branches.ipynb #f2b13c49
+# %% ../../nbs/converted/07_branches.ipynb #19e0bf60
 def _branches_in(module: Any) -> list[list[nn.Module]]:
     if isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
-        attentions: list[list[nn.Module]] = [
-            [part] for part in module.children() if isinstance(part, nn.MultiheadAttention)
-        ]
+        attentions: Any = [[part] for part in module.children() if isinstance(part, nn.MultiheadAttention)]
         return [*attentions, [module.linear1, module.linear2]]
     return (
         _traced(module) if _n_layers([*module.children()]) and not isinstance(module, nn.Sequential) else []
@@ -79,9 +74,7 @@ def find_branches(net: nn.Module) -> dict[str, list[nn.Module]]:
             if taken.isdisjoint(parts):
                 taken.update(parts)
                 whole = len(calls) > 1 and len(branches) == 1 and names[module]
-                found[
-                    names[module] if whole else names[next(call for call in calls if _n_layers([call]))]
-                ] = parts
+                found[whole or names[next(call for call in calls if _n_layers([call]))]] = parts
     return dict(reversed(found.items()))
 
 # %% ../../nbs/converted/07_branches.ipynb #aff61149

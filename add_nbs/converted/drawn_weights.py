@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .layers import BayesLayer
 from ..priors.hyperpriors import HyperPrior
 
-# %% ../../nbs/converted/06_drawn_weights.ipynb #f94fc0de
+# %% ../../nbs/converted/06_drawn_weights.ipynb #f9907350
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
@@ -52,13 +52,11 @@ class WeightPosterior(BayesLayer):
         return mean, sd
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        if not any(
-            key.startswith(prefix) for key in state
-        ):  # it was saved with no posterior: a point estimate
+        if not any(key.startswith(prefix) for key in state):  # saved with no posterior: a point estimate
             state |= self.state_dict(prefix=prefix) | {prefix + "logvar": torch.full_like(self.logvar, -60)}
         super()._load_from_state_dict(state, prefix, *others)
 
-# %% ../../nbs/converted/06_drawn_weights.ipynb #34e7398e
+# %% ../../nbs/converted/06_drawn_weights.ipynb #a63b15d5
 def drawn(layer: BayesLayer) -> Tensor:
     """The layer's weights: the draw that is held, or else a new one."""
     noise, *scales = layer.held or [torch.randn_like(layer.weight), *layer.draw_scale_noise(torch.randn_like)]
@@ -67,7 +65,9 @@ def drawn(layer: BayesLayer) -> Tensor:
 
 
 def with_all_heads(attention: Any, loans: dict[tuple[Any, str], Tensor]) -> dict[tuple[Any, str], Tensor]:
-    """The tensors of an attention that has lost heads, with zeros where those were."""
+    """The tensors of an attention that has lost heads, with zeros where those were. Any other module's stay."""
+    if not hasattr(attention, "kept_units"):
+        return loans
     kept, full = attention.kept_units, {}
     for (owner, name), t in (loans | {(attention, "in_proj_bias"): attention.in_proj_bias}).items():
         if t is not None:
@@ -78,8 +78,7 @@ def with_all_heads(attention: Any, loans: dict[tuple[Any, str], Tensor]) -> dict
 
 
 def _lend(module: Any, _: Any) -> None:
-    loans = {posterior.home: drawn(posterior) for posterior in module.posteriors.values()}
-    loans = with_all_heads(module, loans) if hasattr(module, "kept_units") else loans
+    loans = with_all_heads(module, {p.home: drawn(p) for p in module.posteriors.values()})
     module.lent = {(owner, name): owner._parameters[name] for owner, name in loans}
     for (owner, name), t in loans.items():
         owner._parameters[name] = t
@@ -89,32 +88,26 @@ def _take_back(module: Any, *_: Any) -> None:
     for (owner, name), parameter in vars(module).pop("lent", {}).items():
         owner._parameters[name] = parameter
 
-# %% ../../nbs/converted/06_drawn_weights.ipynb #272e64fd
+# %% ../../nbs/converted/06_drawn_weights.ipynb #651de777
 def matrices(module: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     """The weights of a module of a kind that we know, each with its owner. The keys avoid the word "weight"."""
     kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED, nn.Embedding, nn.MultiheadAttention)
-    if not isinstance(module, (*kinds, nn.RNNBase, nn.RNNCellBase, *NORMS)) or getattr(
-        module, "sparse", False
-    ):
+    known = isinstance(module, (*kinds, nn.RNNBase, nn.RNNCellBase, *NORMS))
+    if not known or getattr(module, "sparse", False):
         return {}
-    found = {
-        n.replace("weight", "w"): (module, n)
-        for n, _ in module.named_parameters(recurse=False)
-        if "weight" in n
-    }
-    return found | (
-        {"out_w": (module.out_proj, "weight")} if isinstance(module, nn.MultiheadAttention) else {}
-    )
+    names = [name for name, _ in module.named_parameters(recurse=False) if "weight" in name]
+    found = {name.replace("weight", "w"): (module, name) for name in names}
+    if isinstance(module, nn.MultiheadAttention):
+        found["out_w"] = module.out_proj, "weight"
+    return found
 
 
 def draw_weights_of(
     module: nn.Module, prior: str, hyperprior: HyperPrior, base_variance: float | None
 ) -> None:
     """Give each of a module's `matrices` a posterior, in place."""
-    own = {
-        key: WeightPosterior(*home, prior, hyperprior, base_variance)
-        for key, home in matrices(module).items()
-    }
+    homes = matrices(module).items()
+    own = {key: WeightPosterior(*home, prior, hyperprior, base_variance) for key, home in homes}
     module.posteriors = nn.ModuleDict(own).train(module.training)
     module.register_forward_pre_hook(_lend)
     module.register_forward_hook(_take_back, always_call=True, prepend=True)
@@ -122,10 +115,8 @@ def draw_weights_of(
 
 def stop_drawing(module: Any) -> None:
     """Undo that, and keep the means."""
-    means = {p.home: p.moments([0.0] * 3)[0] for p in module.posteriors.values()}
-    for (owner, name), t in (
-        with_all_heads(module, means) if hasattr(module, "kept_units") else means
-    ).items():
+    means = {p.home: p.mean() for p in module.posteriors.values()}
+    for (owner, name), t in with_all_heads(module, means).items():
         setattr(owner, name, nn.Parameter(t.detach()))
     del module.posteriors
     module._buffers.pop("kept_units", None)

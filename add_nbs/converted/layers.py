@@ -31,7 +31,7 @@ class Branch:
     layers: list["BayesLayer"]
     name: str | None = None
 
-# %% ../../nbs/converted/02_layers.ipynb #e6a2b3e9
+# %% ../../nbs/converted/02_layers.ipynb #313c8564
 class BayesLayer(Layer):
     """What a linear or convolutional layer needs to have a posterior. The arguments are those of `bayesify`."""
 
@@ -74,7 +74,7 @@ class BayesLayer(Layer):
 
     def operation(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """What the plain layer computes."""
-        raise NotImplementedError
+        return getattr(self, "_conv_forward", nn.functional.linear)(x, weight, bias)
 
     def by_input(self, t: Tensor) -> Tensor:
         """A tensor like `weight`, as (groups, outputs of a group, inputs of a group, positions)."""
@@ -102,6 +102,10 @@ class BayesLayer(Layer):
         factor = (self.scales.scale(scale_noise).to(mean) / self.scales.start).view(self.groups, 1, -1, 1)
         return (self.by_input(mean) * factor).view_as(mean), (self.by_input(sd) * factor).view_as(mean)
 
+    def mean(self) -> Tensor:
+        """The weights with no noise: the horseshoe's scales are at their medians."""
+        return self.moments([0.0] * 3)[0]
+
     def forward(self, input: Tensor, normal: Normal = torch.randn_like) -> Tensor:
         if self.held is not None:
             mean, sd = self.moments(self.held[1:])
@@ -128,30 +132,18 @@ class BayesLayer(Layer):
             counts = [m.weight.numel() // len(M) for m, M in zip(layers, squares, strict=True)]
             update_branch([m.scales for m in layers], squares, counts)
 
-# %% ../../nbs/converted/02_layers.ipynb #de000684
+# %% ../../nbs/converted/02_layers.ipynb #c821c113
 class BayesLinear(BayesLayer, nn.Linear):  # type: ignore[misc]
     """`torch.nn.Linear` with a posterior on its weights, and a learned prior."""
-
-    def operation(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return nn.functional.linear(x, weight, bias)
 
 
 class BayesConv1d(BayesLayer, nn.Conv1d):  # type: ignore[misc]
     """`torch.nn.Conv1d` with a posterior on its weights, and a learned prior."""
 
-    def operation(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self._conv_forward(x, weight, bias)
-
 
 class BayesConv2d(BayesLayer, nn.Conv2d):  # type: ignore[misc]
     """`torch.nn.Conv2d` with a posterior on its weights, and a learned prior."""
 
-    def operation(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self._conv_forward(x, weight, bias)
-
-# %% ../../nbs/converted/02_layers.ipynb #50c4c771
+# %% ../../nbs/converted/02_layers.ipynb #55ffd49c
 class BayesConv3d(BayesLayer, nn.Conv3d):  # type: ignore[misc]
     """`torch.nn.Conv3d` with a posterior on its weights, and a learned prior."""
-
-    def operation(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self._conv_forward(x, weight, bias)

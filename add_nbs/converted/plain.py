@@ -5,27 +5,25 @@
 # %% auto #0
 __all__ = ['ConstantAttention', 'to_plain']
 
-# %% ../../nbs/converted/08_plain.ipynb #33f51207
+# %% ../../nbs/converted/08_plain.ipynb #f9289cca
 import copy
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from .conversion import STAND_INS
+from .conversion import STAND_INS, Net
 from .drawn_weights import stop_drawing
 from .shrinking import Constant
 
-# %% ../../nbs/converted/08_plain.ipynb #b889ca7f
+# %% ../../nbs/converted/08_plain.ipynb #c4ffcd8e
 class ConstantAttention(Constant):
     """What is left of a removed `MultiheadAttention`."""
 
     def __init__(self, value: Tensor, batch_first: bool) -> None:
         super().__init__(value)
-        self.batch_first, self.in_proj_bias = (
-            batch_first,
-            None,
-        )  # which keeps those layers off their fast path
+        self.batch_first = batch_first
+        self.in_proj_bias = None  # which keeps those layers off their fast path
 
     def forward(  # type: ignore[override]
         self,
@@ -40,10 +38,7 @@ class ConstantAttention(Constant):
     ) -> tuple[Tensor, None]:
         return torch.zeros_like(query) + self.bias, None
 
-# %% ../../nbs/converted/08_plain.ipynb #599acd0e
-_Module = TypeVar("_Module", bound=nn.Module)
-
-
+# %% ../../nbs/converted/08_plain.ipynb #8ea35fb2
 def _as_graph(constant: Constant) -> nn.Module:
     for node in (traced := fx.Tracer().trace(constant)).nodes:
         node.type = None  # not every annotation survives saving
@@ -55,13 +50,13 @@ def _as_graph(constant: Constant) -> nn.Module:
 
 
 @torch.no_grad()
-def to_plain(net: _Module) -> _Module:
+def to_plain(net: Net) -> Net:
     """A copy of `net` at its posterior mean, in torch's own layers. It has no noise, and needs no add-nbs."""
     net, plain = copy.deepcopy(net), {ours: theirs for theirs, ours in STAND_INS.items()}
     module: Any
     for name, module in list(net.named_modules(remove_duplicate=False)):
         if type(module) in plain:
-            module.weight = nn.Parameter(module.moments([0.0] * 3)[0].detach())
+            module.weight = nn.Parameter(module.mean().detach())
             del module.logvar, module.scales, module.branch
             vars(module).pop("held", None)
             module._buffers.pop("mask", None)

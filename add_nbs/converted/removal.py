@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['without_branch', 'remove_dead']
 
-# %% ../../nbs/converted/09_removal.ipynb #9bcfc582
+# %% ../../nbs/converted/09_removal.ipynb #6eec24e5
 import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from .conversion import bayes_layers
+from .conversion import Net, bayes_layers
 from .drawn_weights import NORMS, WeightPosterior
 from .input_scales import precise
 from .layers import BayesLayer
@@ -26,10 +27,7 @@ from .plain import ConstantAttention, to_plain
 from .shrinking import OFF, Constant, branches_off, inputs_off
 from ..errors import UserError, require_choice
 
-# %% ../../nbs/converted/09_removal.ipynb #efd9bb67
-_Module = TypeVar("_Module", bound=nn.Module)
-
-
+# %% ../../nbs/converted/09_removal.ipynb #5ea02523
 def _call(net: nn.Module, x: Any) -> list[Tensor]:
     found = net(**x) if isinstance(x, Mapping) else net(*x) if isinstance(x, tuple) else net(x)
     return [precise(t) for t in tree_leaves(found) if isinstance(t, Tensor) and t.is_floating_point()]
@@ -71,7 +69,7 @@ def _has_weights(module: nn.Module) -> bool:
         "weight" in n for n, _ in module.named_parameters(recurse=False)
     )
 
-# %% ../../nbs/converted/09_removal.ipynb #6a42646f
+# %% ../../nbs/converted/09_removal.ipynb #1499aab2
 def _reached(plain: nn.Module, x: Any) -> set[str]:
     """The modules with a parameter on which the outputs depend."""
     names, parameters = zip(*plain.requires_grad_().named_parameters(), strict=True)
@@ -98,7 +96,7 @@ def _stand_in(module: Any, value: Tensor | None) -> nn.Module:
     return stand_in
 
 
-def _without_end(net: _Module, name: str, x: Any) -> _Module:
+def _without_end(net: Net, name: str, x: Any) -> Net:
     """A copy in which the module `name` gives its mean output, and all that fed only it is gone."""
     if (seen := _traffic(net, x).get(name)) is None:
         raise UserError(f"The network never calls {name!r} on this batch.")
@@ -117,22 +115,25 @@ def _without_end(net: _Module, name: str, x: Any) -> _Module:
         layer.branch.layers = [other for other in layer.branch.layers if other in left]
     return net
 
-# %% ../../nbs/converted/09_removal.ipynb #bd4217c9
+# %% ../../nbs/converted/09_removal.ipynb #e61a19e8
 def _owner(name: str) -> str:
     return f".{name}".partition(".posteriors.")[0][1:]
 
 
-def _as_constant(net: nn.Module, smaller: _Module, name: str, end: str, x: Any) -> _Module:
+def _with(net: Net, name: str, stand_in: nn.Module) -> Net:
+    (net := copy.deepcopy(net)).set_submodule(name, stand_in.train(net.training))
+    return net
+
+
+def _as_constant(net: nn.Module, smaller: Net, name: str, end: str, x: Any) -> Net:
     """A copy of `smaller` in which the module `name` is its mean output in `net`. `end` is its last layer."""
     outputs: list[Tensor] = []
     with net.get_submodule(name).register_forward_hook(lambda _, __, out: outputs.append(out.clone())):
         _outputs(net, x)
-    axis, smaller = _axis(net.get_submodule(end)), copy.deepcopy(smaller)
-    smaller.set_submodule(name, Constant(_by_channel(outputs[0], axis)).train(smaller.training))
-    return smaller
+    return _with(smaller, name, Constant(_by_channel(outputs[0], _axis(net.get_submodule(end)))))
 
 
-def without_branch(net: _Module, name: str, x: Any) -> _Module:
+def without_branch(net: Net, name: str, x: Any) -> Net:
     """A copy of `net` in which a branch, dead or not, is replaced by its mean output on the batch `x`."""
     require_choice("name", name, list(branches_off(net)))
     names = {layer: own for own, layer in bayes_layers(net).items()}
@@ -146,16 +147,14 @@ def without_branch(net: _Module, name: str, x: Any) -> _Module:
 def _dead_ends(net: nn.Module) -> list[str]:
     """The layers and norms whose weights are all off, the last first."""
     dead = {_owner(name) for name, layer in bayes_layers(net).items() if inputs_off(layer).all()}
-    dead |= {
-        n
-        for n, m in net.named_modules()
-        if isinstance(m, NORMS) and _has_weights(m) and m.weight.square().max() < OFF
-    }
+    norms = {name: m for name, m in net.named_modules() if isinstance(m, NORMS) and _has_weights(m)}
+    dead |= {name for name, norm in norms.items() if norm.weight.square().max() < OFF}
+    modules = reversed([*net.named_modules()])
     return [
-        name for name, m in net.named_modules() if name in dead and name and not isinstance(m, nn.Embedding)
-    ][::-1]
+        name for name, module in modules if name in dead and name and not isinstance(module, nn.Embedding)
+    ]
 
-# %% ../../nbs/converted/09_removal.ipynb #fb965c9f
+# %% ../../nbs/converted/09_removal.ipynb #4f900b87
 def _cut(module: Any, names: tuple[str, ...], axis: int, keep: Tensor) -> None:
     for name in names:
         if isinstance(t := getattr(module, name, None), Tensor):
@@ -166,13 +165,12 @@ def _cut(module: Any, names: tuple[str, ...], axis: int, keep: Tensor) -> None:
 
 
 def _posterior(module: Any) -> Any:
-    return (
-        module
-        if isinstance(module, BayesLayer)
-        else module.posteriors["w"]
-        if "posteriors" in module._modules
-        else None
-    )
+    if "posteriors" in module._modules:
+        return module.posteriors["w"]
+    return module if isinstance(module, BayesLayer) else None
+
+
+_SIZES = "num_features", "num_channels", "embedding_dim", "num_parameters"
 
 
 def _cut_layer(module: Any, side: str, keep: Tensor, mean: Tensor | None) -> None:
@@ -183,7 +181,7 @@ def _cut_layer(module: Any, side: str, keep: Tensor, mean: Tensor | None) -> Non
     flipped = getattr(module, "transposed", False) or isinstance(module, nn.Embedding)
     axis = 0 if depthwise or isinstance(module, (*NORMS, nn.PReLU)) else int((side == "in") != flipped)
     if axis and side == "in" and mean is not None:
-        weight = posterior.moments([0.0] * 3)[0] if posterior else module.weight
+        weight = posterior.mean() if posterior else module.weight
         lost = weight.reshape(*weight.shape[:2], -1).sum(-1)[:, ~keep] @ mean[~keep].to(weight)
         if module.bias is not None or lost.any():
             module.bias = nn.Parameter((lost if module.bias is None else module.bias + lost).detach())
@@ -192,24 +190,15 @@ def _cut_layer(module: Any, side: str, keep: Tensor, mean: Tensor | None) -> Non
     _cut(posterior, ("logvar",), axis, keep)
     if posterior and (side == "in" or depthwise or isinstance(module, NORMS)):
         posterior.scales.keep(keep)
-    sizes = [
-        f"{side}_features",
-        f"{side}_channels",
-        "num_features",
-        "num_channels",
-        "embedding_dim",
-        "num_parameters",
-    ]
-    for owner, size in [
-        (m, s) for m in (module, posterior) for s in sizes + ["in_channels", "groups"] * depthwise
-    ]:
+    sizes = [f"{side}_features", f"{side}_channels", *_SIZES, *["in_channels", "groups"] * depthwise]
+    for owner, size in product((module, posterior), sizes):
         if isinstance(getattr(owner, size, None), int):
             setattr(owner, size, n)
     if hasattr(module, "normalized_shape"):
         module.normalized_shape = (n,)
 
-# %% ../../nbs/converted/09_removal.ipynb #e358be6e
-def _without_heads(net: _Module, name: str) -> _Module:
+# %% ../../nbs/converted/09_removal.ipynb #b7fc0fca
+def _without_heads(net: Net, name: str) -> Net:
     attention: Any = (net := copy.deepcopy(net)).get_submodule(name)
     keep = _live_heads(attention).repeat_interleave(attention.head_dim)
     for key, posterior in attention.posteriors.items():
@@ -226,10 +215,9 @@ def _without_heads(net: _Module, name: str) -> _Module:
 def _live_heads(attention: Any) -> Tensor:
     return ~inputs_off(attention.posteriors["out_w"]).view(-1, attention.head_dim).all(1)
 
-# %% ../../nbs/converted/09_removal.ipynb #9a8a8913
-_Cut = tuple[
-    str, str, Tensor, Tensor
-]  # a module or a parameter; "in", "out" or an axis; places; each one's channel
+# %% ../../nbs/converted/09_removal.ipynb #f2691474
+# A module or a parameter; "in", "out" or an axis; places; each one's channel.
+_Cut = tuple[str, str, Tensor, Tensor]
 
 
 def _groups(net: nn.Module, x: Any) -> Iterator[tuple[str, int, list[_Cut]]]:
@@ -245,10 +233,8 @@ def _groups(net: nn.Module, x: Any) -> Iterator[tuple[str, int, list[_Cut]]]:
             plain, x, _call, unwrapped_parameters=constants, verbose=False
         )
     done = set[str]()
-    for layer in [
-        m for m in graph.module2node if isinstance(m, nn.Linear | nn.modules.conv._ConvNd) and m in names
-    ]:
-        if names[layer] in done or getattr(layer, "groups", 1) > 1:
+    for layer in [m for m in graph.module2node if isinstance(m, nn.Linear | nn.modules.conv._ConvNd)]:
+        if layer not in names or names[layer] in done or getattr(layer, "groups", 1) > 1:
             continue
         n, cut = graph.get_out_channels(layer), graph.get_pruner_of_module(layer).prune_out_channels
         try:
@@ -284,7 +270,7 @@ def _dead_channels(net: nn.Module, n: int, cuts: list[_Cut], seen: dict[str, dic
     for name, _, places, channels in readers:
         posterior, variance = _posterior(net.get_submodule(name)), seen[name]["variance"]
         on = ~inputs_off(posterior) if posterior else torch.ones_like(variance)
-        squares = posterior.input_sums(precise(posterior.moments([0.0] * 3)[0]) ** 2) if posterior else 1
+        squares = posterior.input_sums(precise(posterior.mean()) ** 2) if posterior else 1
         live.index_add_(0, channels, on.float().cpu()[places])
         use.index_add_(0, channels, (variance * squares).float().cpu()[places])
     size = max(_head_size(net, name) for name, side, *_ in cuts if side == "out")
@@ -294,8 +280,8 @@ def _dead_channels(net: nn.Module, n: int, cuts: list[_Cut], seen: dict[str, dic
 
 
 def _without_channels(
-    net: _Module, gone: list[tuple[list[_Cut], Tensor]], seen: dict[str, dict[str, Tensor]]
-) -> _Module:
+    net: Net, gone: list[tuple[list[_Cut], Tensor]], seen: dict[str, dict[str, Tensor]]
+) -> Net:
     net, lost = copy.deepcopy(net), dict[tuple[str, str], set[int]]()
     for cuts, dead in gone:
         for name, side, places, channels in cuts:
@@ -320,7 +306,7 @@ def _without_channels(
                     setattr(parent, count, int(keep.sum()) // (1 if count == "all_head_size" else size))
     return net
 
-# %% ../../nbs/converted/09_removal.ipynb #59e317d6
+# %% ../../nbs/converted/09_removal.ipynb #2b417393
 class _Judge:
     def __init__(self, net: nn.Module, x: Any, tolerance: float) -> None:
         self.x, self.before, self.tolerance = x, _outputs(net, x), tolerance
@@ -333,15 +319,7 @@ class _Judge:
         """The smaller network, or None and the reason why not."""
         try:
             after = _outputs(smaller := removal(), self.x)
-        except (
-            UserError,
-            RuntimeError,
-            TypeError,
-            ValueError,
-            AttributeError,
-            IndexError,
-            AssertionError,
-        ) as error:
+        except (RuntimeError, TypeError, ValueError, AttributeError, IndexError, AssertionError) as error:
             return None, str(error) if isinstance(error, UserError) else f"The network would not run: {error}"
         if [t.shape for t in after] != [t.shape for t in self.before]:
             return None, "They are outputs of the network."
@@ -350,22 +328,15 @@ class _Judge:
         return (smaller, "") if near else (None, "The outputs would change by more than the tolerance.")
 
 
-def _as_identity(net: _Module, name: str) -> _Module:
-    (net := copy.deepcopy(net)).set_submodule(name, nn.Identity().train(net.training))
-    return net
-
-
 def _emptied(net: nn.Module, name: str) -> list[str]:
     """The modules around `name` that have no weights left, the innermost first."""
     above = name.rpartition(".")[0]
-    return (
-        [above, *_emptied(net, above)]
-        if above and not any(map(_has_weights, net.get_submodule(above).modules()))
-        else []
-    )
+    if not above or any(map(_has_weights, net.get_submodule(above).modules())):
+        return []
+    return [above, *_emptied(net, above)]
 
 
-def _remove_branches(net: _Module, judge: _Judge, kept: dict[str, str]) -> _Module:
+def _remove_branches(net: Net, judge: _Judge, kept: dict[str, str]) -> Net:
     for name in _dead_ends(net):
         if not _has_weights(dict(net.named_modules()).get(name, nn.Identity())):
             continue  # it went with a later one
@@ -375,26 +346,22 @@ def _remove_branches(net: _Module, judge: _Judge, kept: dict[str, str]) -> _Modu
             kept[f"the layer {name!r}"] = str(error)
             continue
         around = _emptied(bare, name)[::-1]
-        ways: list[Any] = [partial(_as_identity, bare, above) for above in around]
-        ways += [
-            *(partial(_as_constant, net, bare, above, name, judge.x) for above in around),
-            partial(copy.copy, bare),
-        ]
-        for way in ways:
+        ways: list[Any] = [partial(_with, bare, above, nn.Identity()) for above in around]
+        ways += [partial(_as_constant, net, bare, above, name, judge.x) for above in around]
+        for way in [*ways, partial(copy.copy, bare)]:
             smaller, kept[f"the layer {name!r}"] = judge(way)
             if smaller is not None:
                 net = smaller
                 break
-    for name in [
-        n for n, m in net.named_modules() if isinstance(m, nn.MultiheadAttention) and hasattr(m, "posteriors")
-    ]:
-        if 0 < (live := _live_heads(net.get_submodule(name))).sum() < len(live):
+    for name, module in [*net.named_modules()]:
+        attends = isinstance(module, nn.MultiheadAttention) and hasattr(module, "posteriors")
+        if attends and 0 < (live := _live_heads(module)).sum() < len(live):
             smaller, kept[f"heads of {name!r}"] = judge(partial(_without_heads, net, name))
             net = net if smaller is None else smaller
     return net
 
 
-def _remove_channels(net: _Module, judge: _Judge, kept: dict[str, str]) -> _Module:
+def _remove_channels(net: Net, judge: _Judge, kept: dict[str, str]) -> Net:
     seen, gone, best = _traffic(net, judge.x), list[Any](), net
     for name, n, cuts in _groups(net, judge.x):
         dead = _dead_channels(net, n, cuts, seen)
@@ -408,7 +375,7 @@ def _remove_channels(net: _Module, judge: _Judge, kept: dict[str, str]) -> _Modu
 
 
 @torch.no_grad()
-def remove_dead(net: _Module, x: Any, tolerance: float = 0.05) -> _Module:
+def remove_dead(net: Net, x: Any, tolerance: float = 0.05) -> Net:
     """A copy of `net` without its dead branches, attention heads, units and channels.
 
     `x` is a batch of typical inputs: a tensor, or a tuple or a dict of arguments. On it, the root mean square change of

@@ -16,7 +16,7 @@ from .conversion import bayes_layers, left_alone
 from .input_scales import precise
 from .layers import BayesLayer
 
-# %% ../../nbs/converted/05_shrinking.ipynb #1bbed7c2
+# %% ../../nbs/converted/05_shrinking.ipynb #6a1ef4b3
 OFF = 0.01
 
 
@@ -29,7 +29,7 @@ def scales(net: nn.Module) -> dict[str, Tensor]:
 @torch.no_grad()
 def inputs_off(layer: BayesLayer) -> Tensor:
     """A mask of the inputs that the layer has stopped reading."""
-    squares = precise(layer.moments([0.0] * 3)[0]) ** 2 * layer.fan_in()
+    squares = precise(layer.mean()) ** 2 * layer.fan_in()
     sizes = layer.by_input(squares).mean((1, 3)).flatten()
     return (sizes < OFF * sizes.max().clamp_max(1)) | (sizes.max() < OFF)
 

@@ -32,7 +32,7 @@ def _standardise(values: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, np.
     mean, std = seen.mean(axis=0), np.where(constant, 1.0, seen.std(axis=0))
     return np.where(constant, 0.0, (values - mean) / std), mean, std
 
-# %% ../../nbs/data/02_splits.ipynb #bd10d59f
+# %% ../../nbs/data/02_splits.ipynb #604eba22
 def _checked_table(X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     try:
         X, y = np.asarray(X, dtype=np.float64), np.asarray(y, dtype=np.float64)
@@ -50,13 +50,8 @@ def _checked_table(X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
 def _checked_rows(train: ArrayLike, test: ArrayLike, n: int) -> tuple[np.ndarray, np.ndarray]:
     train, test = np.asarray(train), np.asarray(test)
     for name, rows in (("train", train), ("test", test)):
-        if (
-            rows.ndim != 1
-            or not rows.size
-            or rows.dtype.kind not in "iu"
-            or rows.min() < 0
-            or rows.max() >= n
-        ):
+        is_list = rows.ndim == 1 and rows.size and rows.dtype.kind in "iu"
+        if not is_list or rows.min() < 0 or rows.max() >= n:
             raise UserError(f"{name} must be a list of one or more row numbers, from 0 to {n - 1}")
     if (shared := np.intersect1d(train, test)).size:
         raise UserError(f"row {shared[0]} is in both train and test: keep the test rows out of training")

@@ -29,7 +29,7 @@ def copied_rows(copies: int, n_rows: int) -> list[str]:
     )
     return [remark] * (copies > n_rows / 10)
 
-# %% ../../nbs/estimator/19_doubts.ipynb #d6f3ca5c
+# %% ../../nbs/estimator/19_doubts.ipynb #3d9631a0
 def without_summary_rows(X: Any, y: Any, *others: Any) -> tuple[Any, ...]:
     """The arguments of a fit, less the rows of a DataFrame that are totals or averages of other rows."""
     try:
@@ -38,15 +38,10 @@ def without_summary_rows(X: Any, y: Any, *others: Any) -> tuple[Any, ...]:
         rows_of_y = ()
     if not isinstance(X, pd.DataFrame) or X.attrs.get("keep_rows") or rows_of_y != (len(X),) or X.empty:
         return X, y, *others
-    inputs = [
-        X.iloc[:, i] for i in np.unique(np.r_[:16, X.shape[1] - 3 : X.shape[1]].clip(0, X.shape[1] - 1))
-    ]
-    targets = [
-        target.set_axis(X.index) for _, target in pd.DataFrame(np.reshape(y, (len(X), -1))[:, :2]).items()
-    ]
-    table = pd.DataFrame(
-        {str(i): column.array for i, column in enumerate(inputs + targets)}, X.index, copy=False
-    )
+    places = np.unique(np.r_[:16, X.shape[1] - 3 : X.shape[1]].clip(0, X.shape[1] - 1))
+    targets = pd.DataFrame(np.reshape(y, (len(X), -1))[:, :2])
+    columns = [X.iloc[:, i] for i in places] + [target for _, target in targets.items()]
+    table = pd.DataFrame({str(i): column.array for i, column in enumerate(columns)}, X.index, copy=False)
     if (rows := find_summaries(table)).doubtful.any():
         raise DataError(
             f"{described(table, rows.doubtful)} looks like a total, but is not exactly the sum of other rows. "
@@ -60,15 +55,12 @@ def without_summary_rows(X: Any, y: Any, *others: Any) -> tuple[Any, ...]:
     y = y[kept] if isinstance(y, pd.Series | pd.DataFrame) else np.asarray(y)[kept]
     return X[kept], y, *(np.asarray(own)[kept] if np.shape(own)[:1] == kept.shape else own for own in others)
 
-# %% ../../nbs/estimator/19_doubts.ipynb #b9c7e760
+# %% ../../nbs/estimator/19_doubts.ipynb #846dfe79
 def row_counters(columns: Sequence[tuple[str, np.ndarray]], y: np.ndarray) -> list[str]:
     """A sentence, if one of several named columns counts the rows of a table that is sorted by its target."""
     steps = np.diff(y)
-    in_order = (
-        (steps >= 0).all()
-        or (steps <= 0).all()
-        or np.count_nonzero(steps) + 1 == len(np.unique(y)) <= len(y) / 5
-    )
+    in_runs = np.count_nonzero(steps) + 1 == len(np.unique(y)) <= len(y) / 5
+    in_order = (steps >= 0).all() or (steps <= 0).all() or in_runs
     if len(columns) < 2 or len(y) < 20 or not steps.any() or not in_order:
         return []
     return [
@@ -78,7 +70,7 @@ def row_counters(columns: Sequence[tuple[str, np.ndarray]], y: np.ndarray) -> li
         if column[0] in (0, 1) and (np.diff(column) == 1).all()
     ][:1]
 
-# %% ../../nbs/estimator/19_doubts.ipynb #79accbb7
+# %% ../../nbs/estimator/19_doubts.ipynb #f68b69e8
 _CODE = re.compile(
     r"-?(9{2,}\.?9*[78]?|9{3,}0+|8{3,}|7{3,}|3276[78]|65535|214748364[78]|1e\+[23]\d)|-[1-9]|-1{3,}"
 )
@@ -103,14 +95,17 @@ def code_in(column: np.ndarray, least_rows: int = 2) -> str:
     return ""
 
 
+def _first_three(places: list[str]) -> str:
+    return ", ".join(places[:3]) + f", and so on in {len(places) - 3:,} more columns" * (len(places) > 3)
+
+
 def missing_codes(columns: Iterable[tuple[str, np.ndarray]]) -> list[str]:
     """A sentence, if some named columns seem to hold a code for a missing value."""
     if not (found := [(name, code) for name, column in columns if (code := code_in(column))]):
         return []
-    where = ", ".join(f"{code} in {name}" for name, code in found[:3])
     return [
-        f"What looks like a code for a missing value was used as it stands: {where}"
-        f"{f', and so on in {len(found) - 3:,} more columns' * (len(found) > 3)}. "
+        "What looks like a code for a missing value was used as it stands: "
+        f"{_first_three([f'{code} in {name}' for name, code in found])}. "
         f"If it is one, give --missing={found[0][1]}, or in Python make it NaN in an input, and drop its rows in the target."
     ]
 
@@ -124,61 +119,48 @@ def refuse_code(code: str, rows: int) -> None:
         f"or --bounds={ends.replace(' ', '').replace('None', '')}."
     )
 
-# %% ../../nbs/estimator/19_doubts.ipynb #458a501a
-def _wildest(column: np.ndarray) -> int | None:
-    low, high = tame_range(column)
-    return (
-        int(column.argmax()) if column.max() > high else int(column.argmin()) if column.min() < low else None
-    )
+# %% ../../nbs/estimator/19_doubts.ipynb #b5ce31bb
+def _far(what: str) -> str:
+    return f"Far from every other value, {what}, counting rows from 0."
 
 
 def wild_values(columns: Iterable[tuple[str, np.ndarray]], numbers: np.ndarray) -> list[str]:
     """A sentence, if some named columns hold a value far from all the others. `numbers` are the rows' own."""
-    found = [
-        f"{name} is {column[row]:.6g} in row {numbers[row]}"
-        for name, column in columns
-        if (row := _wildest(column)) is not None
-    ]
-    more = f", and so on in {len(found) - 3:,} more columns" * (len(found) > 3)
-    remark = f"Far from every other value, {', '.join(found[:3])}{more}, counting rows from 0."
-    return [f"{remark} Such values were given little leverage. If they are mistakes, correct them."] * bool(
-        found
-    )
+    found = []
+    for name, column in columns:
+        low, high = tame_range(column)
+        row = column.argmax() if column.max() > high else column.argmin()
+        found += [f"{name} is {column[row]:.6g} in row {numbers[row]}"] * (not low <= column[row] <= high)
+    cure = "Such values were given little leverage. If they are mistakes, correct them."
+    return [f"{_far(_first_three(found))} {cure}"] * bool(found)
 
 
 def far_targets(y: np.ndarray, numbers: np.ndarray) -> list[str]:
     """A sentence, if a few targets that were kept lie so far out that they move the mean."""
     low, high = tame_range(y)
     tame, row = y[(low <= y) & (y <= high)], abs(y - np.median(y)).argmax()
-    remark = (
-        f"Far from every other value, the target is {y[row]:.6g} in row {numbers[row]}, counting rows from 0. "
-        f"It was kept as real, which moves the targets' mean from {tame.mean():.4g} to {y.mean():.4g}. "
-        "If it is a mistake, correct it."
-    )
+    remark = _far(f"the target is {y[row]:.6g} in row {numbers[row]}")
+    remark += f" It was kept as real, which moves the targets' mean from {tame.mean():.4g} to {y.mean():.4g}."
+    remark += " If it is a mistake, correct it."
     return [remark] * bool(len(y) - len(tame) < 5 and abs(y.mean() - tame.mean()) > tame.std() / 10)
 
 
 def stray_rows(y: np.ndarray, stray: np.ndarray, numbers: np.ndarray) -> list[str]:
     """A sentence, if the rows marked as `stray` were left out for their wild targets."""
     row, others = stray.argmax(), f", with {stray.sum() - 1:,} more like it" * bool(stray.sum() > 1)
-    remark = (
-        f"Far from every other value, the target is {y[row]:.6g} in row {numbers[row]}, counting rows from 0."
-    )
-    return [
-        f"{remark} That row was left out{others}. If it is right, add an input that explains it, or transform the target."
-    ] * bool(stray.any())
+    remark = _far(f"the target is {y[row]:.6g} in row {numbers[row]}")
+    cure = "If it is right, add an input that explains it, or transform the target."
+    return [f"{remark} That row was left out{others}. {cure}"] * bool(stray.any())
 
-# %% ../../nbs/estimator/19_doubts.ipynb #362bd73d
+# %% ../../nbs/estimator/19_doubts.ipynb #3448a778
 def no_signal(y: np.ndarray, weights: np.ndarray, rows: np.ndarray, predictions: np.ndarray) -> str:
     """A sentence, if `predictions` for the `rows` that a fit did not see are no better than a constant."""
     if predictions.ndim == 2:
         labels, shares = y[rows].astype(int), np.bincount(y.astype(int), weights) / weights.sum()
         ours, constant = -np.log(predictions[np.arange(len(rows)), labels] + 1e-12), -np.log(shares[labels])
     else:
-        ours, constant = (
-            ((y[rows] - guess) / (np.ptp(y) or 1)) ** 2
-            for guess in (predictions, np.average(y, weights=weights))
-        )
+        guesses = predictions, np.average(y, weights=weights)
+        ours, constant = (((y[rows] - guess) / (np.ptp(y) or 1)) ** 2 for guess in guesses)
     shares = weights[rows] / weights[rows].sum()
     error = np.linalg.norm(shares * (constant - ours - (gain := shares @ (constant - ours))))
     found = gain > min(2 * error, 0.1 * np.average(constant, weights=weights[rows]))
@@ -187,7 +169,7 @@ def no_signal(y: np.ndarray, weights: np.ndarray, rows: np.ndarray, predictions:
         "The inputs may say nothing about the target, and their relevance then means nothing."
     ) * bool(not found and np.ptp(y))
 
-# %% ../../nbs/estimator/19_doubts.ipynb #5bd0f610
+# %% ../../nbs/estimator/19_doubts.ipynb #e16eab5f
 def few_rows(n_rows: int, sampled: bool, known_noise: bool) -> list[str]:
     """A sentence, if a regression's intervals cannot be trusted."""
     if not sampled:
@@ -200,6 +182,5 @@ def mixing(rhat: float | None) -> list[str]:
     """A sentence, if the chains are not known to agree."""
     if rhat is None:
         return ["The draws are too few or too alike to tell whether the chains agree."]
-    return ["The chains disagree, and the prediction mixes them. Check its intervals on held-out rows."] * (
-        rhat > 1.1
-    )
+    remark = "The chains disagree, and the prediction mixes them. Check its intervals on held-out rows."
+    return [remark] * (rhat > 1.1)

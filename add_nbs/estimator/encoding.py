@@ -94,7 +94,7 @@ class Rule:
         names += [f"{self.name} ({cycle} {wave})" for cycle in self.cycles for wave in ("sine", "cosine")]
         return names + [f"{self.name} is missing"] * self.marks_gaps
 
-# %% ../../nbs/estimator/01_encoding.ipynb #618bba88
+# %% ../../nbs/estimator/01_encoding.ipynb #bc0736f0
 def _cycles(days: np.ndarray) -> list[str]:
     def varies(period: float) -> bool:
         return bool(abs(np.exp(2j * np.pi * days / period).mean()) < 0.95)
@@ -120,15 +120,14 @@ def _learn(column: pd.Series, kind: str) -> tuple[Rule, int]:
         gaps, rows = int((codes < 0).sum()), np.bincount(codes[codes >= 0])
         if len(categories) > min(MAX_CATEGORIES, max(20, rows.sum() / 2)):
             return _pool(name, categories, rows, gaps >= 5), gaps
-        return Rule(
-            name, kind, (rows / rows.sum()).tolist(), categories, marks_gaps=gaps >= 5, random=len(rows) > 2
-        ), gaps
+        shares = (rows / rows.sum()).tolist()
+        return Rule(name, kind, shares, categories, marks_gaps=gaps >= 5, random=len(rows) > 2), gaps
     floats = checked_values(column, kind)
     present = floats[~np.isnan(floats)]
     gaps, cycles = floats.size - present.size, _cycles(present) if kind == "date" else []
     return Rule(name, kind, [float(np.median(present))], cycles=cycles, marks_gaps=gaps >= 5), gaps
 
-# %% ../../nbs/estimator/01_encoding.ipynb #459feb44
+# %% ../../nbs/estimator/01_encoding.ipynb #38610ab0
 def loosely(category: str) -> str:
     """A code that a spreadsheet has taken for a number is still that code: 01234, 1234 and 1234.0."""
     return re.sub(r"^0*(\d+?)(?:[.,]0)?$", r"\1", fold(category))
@@ -147,19 +146,11 @@ def _indicators(rule: Rule, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     if (unseen := (known < 0) & ~gaps).any():
         names = listing(text for text, new in zip(texts, unseen, strict=False) if new)
         what = f"{counted(int(unseen[codes].sum()), 'cell')} with a category not seen in training ({names})"
-        taken, row = (
-            ("rare", len(rule.categories) - 1)
-            if rule.pooled
-            else ("new", -2)
-            if rule.random
-            else ("average", -1)
-        )
+        taken = "rare" if rule.pooled else "new" if rule.random else "average"
         warn_of_cells(rule.name, "unseen", unseen[codes], f"{what}, taken as {taken}")
-        known[unseen] = row
+        known[unseen] = {"rare": len(rule.categories) - 1, "new": -2, "average": -1}[taken]
     known[gaps] = -2 if rule.random and not rule.marks_gaps else -1
-    table = np.vstack(
-        [np.eye(len(rule.categories) + 1, len(rule.categories)), rule.fill]
-    )  # then new, and average
+    table = np.vstack([np.eye(len(rule.fill) + 1, len(rule.fill)), rule.fill])  # then new, and average
     return table[:, -len(rule.indicators) :][known[codes]], gaps[codes]
 
 
@@ -180,19 +171,17 @@ def _apply(rule: Rule, column: pd.Series) -> np.ndarray:
         warn_of_cells(rule.name, "missing", gaps, f"filled {what}")
     return np.column_stack([block, gaps]) if rule.marks_gaps else block
 
-# %% ../../nbs/estimator/01_encoding.ipynb #bab0c486
+# %% ../../nbs/estimator/01_encoding.ipynb #05c7e46f
 def _notes(rule: Rule, gaps: int) -> list[str]:
     categories = f"{counted(len(rule.categories), 'category', 'categories')}: {listing(rule.categories, 5)}"
     places = f", and as its place in the {' and the '.join(rule.cycles)}" * bool(rule.cycles)
     median = f"the median, {rule.fill[0]:.6g}"
+    usual = "a new" if rule.random and not rule.marks_gaps else "an average"
     encoding, fill = {
         "number": ("", median),
         "boolean": ("a boolean: 1 for true, 0 for false", median),
         "date": (f"a date{places}", "the median date"),
-        "category": (
-            categories,
-            "a new category" if rule.random and not rule.marks_gaps else "an average category",
-        ),
+        "category": (categories, f"{usual} category"),
     }[rule.kind]
     filled = f"Filled {counted(gaps, 'missing cell')} of {rule.name!r} with {fill}{', and marked them' * rule.marks_gaps}."
     return [f"Encoded {rule.name!r} as {encoding}."] * bool(encoding) + [filled] * bool(gaps)
@@ -247,7 +236,7 @@ def _check_size(rules: list[Rule], n_rows: int) -> None:
             f"and {MAX_ADDED_CELLS:,} added cells: drop or simplify {rules[int(np.argmax(sizes))].name!r}"
         )
 
-# %% ../../nbs/estimator/01_encoding.ipynb #bb496d47
+# %% ../../nbs/estimator/01_encoding.ipynb #4c16783e
 def _named(frame: pd.DataFrame, names: Iterable[str], positions: Iterable[int]) -> pd.DataFrame:
     """Some columns under new names, with no copy of their cells."""
     columns = [column for _, column in frame.items()]
@@ -268,15 +257,18 @@ def _rules(frame: pd.DataFrame, notes: list[str], is_matrix: bool) -> list[Rule]
     if len(dropped) == frame.shape[1]:
         raise UserError(f"no column is left to learn from. {' '.join([*dropped.values()][:8])}")
     for name, column in frame.items():
-        rule, gaps = (Rule(name, "dropped"), 0) if name in dropped else _learn(column, kind_of(column))
-        lost = [dropped[name]] if name in dropped else []
+        if name in dropped:
+            rule, lost, told = Rule(name, "dropped"), [dropped[name]], []
+        else:
+            rule, gaps = _learn(column, kind_of(column))
+            lost, told = [], _notes(rule, gaps)
         if rule.pooled:
             rare = counted(len(rule.pooled), "rare category", "rare categories")
             share = f"with {rule.fill[-1]:.0%} of the rows"
             lost.append(f"Pooled {rare} of {name!r} into one, {share}: {listing(rule.pooled, 3)}.")
         rules.append(rule)
         doubts += lost
-        notes += lost + ([] if name in dropped else _notes(rule, gaps))
+        notes += lost + told
     _check_size(rules, len(frame))
     _warn(doubts)
     return rules

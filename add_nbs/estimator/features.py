@@ -65,7 +65,7 @@ def _knots(z: np.ndarray, ramps: int) -> np.ndarray:
     )
     return knots if len(knots) > 2 and not _has_hole(z) else knots[:0]
 
-# %% ../../nbs/estimator/02_features.ipynb #0be8a3c9
+# %% ../../nbs/estimator/02_features.ipynb #484c0c4f
 FARTHEST = 1e4
 
 
@@ -109,16 +109,13 @@ class Features(nn.Module):
         fences, box = (np.repeat([-np.inf, np.inf], n) if ends is None else ends for ends in (fences, box))
         tables = dict(mean=(mean, n), scale=(scale, n), fences=(fences, (2, n)), box=(box, (2, n)))
         tables |= dict(categories=(categories, (-1, 2)), groups=(groups, ()))
-        for name, (table, shape) in (
-            tables | dict(logs=(logs, (-1, 5)), knots=(knots, (-1, 2)), holes=(holes, (-1, 4)))
-        ).items():
+        tables |= dict(logs=(logs, (-1, 5)), knots=(knots, (-1, 2)), holes=(holes, (-1, 4)))
+        for name, (table, shape) in tables.items():
             self.register_buffer(name, torch.tensor(np.asarray(table, float).reshape(shape)))
         self.fenced, (columns, values) = bool(self.fences.isfinite().any()), self.knots.numpy().T
         self.cuts = {int(j): values[columns == j] for j in np.unique(columns)}
         self.n_plain, self.ramps = n + len(self.logs), tuple(len(cuts) - 1 for cuts in self.cuts.values())
-        self.sources = np.r_[np.arange(n), self.logs[:, 0].numpy(), [*self.cuts]].astype(
-            int
-        )  # each input's column
+        self.sources = np.r_[:n, self.logs[:, 0].numpy(), [*self.cuts]].astype(int)  # each input's column
 
     def _plain(self, x: Tensor) -> Tensor:
         if x.shape[-1] != len(self.mean):
@@ -144,10 +141,8 @@ class Features(nn.Module):
 
     def fast(self, x: np.ndarray) -> np.ndarray:
         """The same for an array, in single precision."""
-        z, inputs = (
-            self._plain(torch.from_numpy(x)).numpy(),
-            np.empty((len(x), len(self.sources)), np.float32),
-        )
+        z = self._plain(torch.from_numpy(x)).numpy()
+        inputs = np.empty((len(x), len(self.sources)), np.float32)
         inputs[:, : self.n_plain] = z
         for place, (j, cuts) in enumerate(self.cuts.items(), self.n_plain):
             inputs[:, place] = np.interp(z[:, j], cuts, np.arange(len(cuts)))

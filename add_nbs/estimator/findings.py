@@ -31,23 +31,17 @@ def left_out_predictions(draws: Draws, x: np.ndarray, logs: np.ndarray) -> np.nd
         lambda rows, at: torch.einsum("rd,dr...->r...", shares[at], draws.fast_mixture(rows)[0]), x
     )
 
-# %% ../../nbs/estimator/12_findings.ipynb #a52ecec7
-STRAYING, MOST_HOLES = (
-    0.5,
-    64,
-)  # an arch's slope at its feet, as a share of the spread of the function's slopes
+# %% ../../nbs/estimator/12_findings.ipynb #72f739da
+STRAYING = 0.5  # an arch's slope at its feet, as a share of the spread of the function's slopes
+MOST_HOLES = 64
 
 
 def find_holes(draws: Draws, inputs: np.ndarray) -> torch.Tensor:
     """The table of holes for `Features`, from the training rows as the networks saw them."""
     with torch.enable_grad():
-        some, theta = (
-            torch.tensor(inputs[:200]).requires_grad_(),
-            draws.theta[:: -(-len(draws) // 16)].float(),
-        )
-        [slopes] = torch.autograd.grad(
-            draws.likelihood.centre_of(draws.network(theta, some)).mean(0).sum(), some
-        )
+        some, theta = torch.tensor(inputs[:200], requires_grad=True), draws.theta[:: -(-len(draws) // 16)]
+        centres = draws.likelihood.centre_of(draws.network(theta.float(), some))
+        [slopes] = torch.autograd.grad(centres.mean(0).sum(), some)
     holes, straying = [], STRAYING * len(inputs) / (len(inputs) + 300)
     for j, slope in enumerate(slopes.std(0)[: len(draws.features.mean)].tolist()):
         if any(start <= j < stop for start, stop in draws.features.spans):

@@ -24,26 +24,18 @@ from ..networks.resnet import BayesResNet
 from ..sampling.likelihoods import LOG_SCALE_OFFSET, Categorical, Count, Gaussian, LogNormal, StudentT
 from ..sampling.network import Network
 
-# %% ../../nbs/estimator/18_old_formats.ipynb #93cdd9ab
+# %% ../../nbs/estimator/18_old_formats.ipynb #2771f3d4
 def _network(record: dict[str, Any], tensors: dict[str, Tensor], prefix: str) -> nn.Module:
-    kinds = {
-        "classes": trained.Categorical(max(2, record["outputs"])),
-        "input-dependent": trained.InputDependentNoise(),
-    }
+    kinds: dict[str, Any] = {"classes": trained.Categorical(max(2, record["outputs"]))}
+    kinds["input-dependent"] = trained.InputDependentNoise()
     shared = {name: record[name] for name in ("n_in", "depth", "prior")}
     shared |= dict(width=1, likelihood=kinds.get(record["likelihood"]), seed=0)
-    net = (
-        HorseshoeNet(family=record["family"], **shared)
-        if record["kind"] == "horseshoe"
-        else BayesResNet(**shared)
-    )
+    is_horseshoe = record["kind"] == "horseshoe"
+    net = HorseshoeNet(family=record["family"], **shared) if is_horseshoe else BayesResNet(**shared)
     for name, old in net.double().state_dict(keep_vars=True).items():
         (owner, _, attribute), new = name.rpartition("."), tensors[prefix + name].to(old.dtype, copy=True)
-        setattr(
-            net.get_submodule(owner),
-            attribute,
-            nn.Parameter(new, False) if isinstance(old, nn.Parameter) else new,
-        )
+        new = nn.Parameter(new, False) if isinstance(old, nn.Parameter) else new
+        setattr(net.get_submodule(owner), attribute, new)
     for layer in net.layers()[1:] if isinstance(net, BayesResNet) else ():
         layer.n_in = len(tensors[prefix + "first.writes"])
     return net
@@ -65,15 +57,13 @@ def _fixed_draws(net: Any, z: Tensor, member: int, n: int) -> Tensor:
         z, lambda like: torch.tensor(_even_noise(member, next(layers), int(like.shape[-1]), n)).to(like)
     )
 
-# %% ../../nbs/estimator/18_old_formats.ipynb #6cbc0747
+# %% ../../nbs/estimator/18_old_formats.ipynb #897d5362
 class OldDraws(Draws):
     """The networks of a file of format 1, 2 or 3."""
 
     def __init__(self, record: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        first, arrays = (
-            record.get("sampled") or record["members"][0],
-            {k: t.numpy() for k, t in tensors.items()},
-        )
+        first = record.get("sampled") or record["members"][0]
+        arrays = {name: t.numpy() for name, t in tensors.items()}
         added = arrays.get("features.fences"), arrays.get("features.logs", ())
         kind: Any = {"student-t": StudentT, "log-normal": LogNormal, "count": Count}.get(
             record.get("likelihood", ""), Gaussian
@@ -84,11 +74,8 @@ class OldDraws(Draws):
         network = Network(**first) if "sampled" in record else Network(first["n_in"], kind="relu")
         features = Features(arrays["x_mean"], arrays["x_scale"], *added)
         super().__init__(features, network, tensors.get("theta", torch.zeros(0, 0)), likelihood)
-        self.as_read, self.spread, self.blur = (
-            (record, tensors),
-            float(arrays["spread"]),
-            self.blur * ("sampled" in record),
-        )
+        self.as_read, self.spread = (record, tensors), float(arrays["spread"])
+        self.blur *= "sampled" in record
         self.members = nn.ModuleList(
             _network(own, tensors, f"members.{i}.") for i, own in enumerate(record.get("members", []))
         )
@@ -125,16 +112,10 @@ class OldDraws(Draws):
             return self._adjusted(f)
         if self.noise:
             drawn = _fixed_draws(self.noise, z, len(each), n := 8 if self.as_read[0].get("draws") else 32)
-            logs = (
-                self.noise.likelihood.variance(drawn)
-                .clamp_max(100)
-                .log()
-                .repeat(-(-len(self) // n), 1)[: len(self)]
-            )
+            logs = self.noise.likelihood.variance(drawn).clamp_max(100).log()[torch.arange(len(self)) % n]
         else:
-            logs = (
-                torch.cat([net.likelihood.log_variance.expand(n) for net, n in each])[:, None] + 0 * f[..., 0]
-            )
+            logs = torch.cat([net.likelihood.log_variance.expand(n) for net, n in each])
+            logs = logs[:, None] + 0 * f[..., 0]
         location = f[..., 0] * self.spread + (1 - self.spread) * f[..., 0].mean(0)
         return self._adjusted(
             torch.stack([location, logs / 2 + (float(np.log(self.spread)) - LOG_SCALE_OFFSET)], -1)
@@ -145,7 +126,7 @@ class OldDraws(Draws):
             return super().fast_outputs(x)
         return torch.cat([self.outputs(rows) for rows in torch.from_numpy(x).split(128)], 1)
 
-# %% ../../nbs/estimator/18_old_formats.ipynb #9fcfa92d
+# %% ../../nbs/estimator/18_old_formats.ipynb #81c24677
 def upgraded(record: dict[str, Any], networks: dict[str, Any], draws: Any) -> dict[str, Any]:
     """An older file's record, as format 4 has it."""
     given = record["arguments"]
@@ -158,9 +139,8 @@ def upgraded(record: dict[str, Any], networks: dict[str, Any], draws: Any) -> di
     how |= {name: (sampled or given)[name] for name in ("depth", "width")}
     how |= dict(inference="sampled" if sampled else "variational", guessed_bounds=False, rhat=None, ess=None)
     how["inputs"] = len(draws.features.sources) + len(draws.ramps)
-    how["kind_of_noise"] = (
-        "input-dependent" if (sampled["n_out"] > 1 if sampled else draws.noise) else "constant"
-    )
+    varies = sampled["n_out"] > 1 if sampled else draws.noise
+    how["kind_of_noise"] = "input-dependent" if varies else "constant"
     if sampled:
         how |= agreement(tensors["trace"].double().numpy())
     return record | {"fitted_with": how, "found": {"doubts_": [], "no_signal_": ""} | record["found"]}

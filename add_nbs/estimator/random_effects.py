@@ -34,7 +34,7 @@ def with_new_categories(draws: Draws, rng: np.random.Generator) -> Draws:
         first[:, -1] += (1 - features.mean[start:stop].sum()) * new  # if a few rows had a gap
     return Draws(features, net, theta.float(), draws.likelihood)
 
-# %% ../../nbs/estimator/21_random_effects.ipynb #0281d011
+# %% ../../nbs/estimator/21_random_effects.ipynb #919bf8e1
 def _labelled(groups: Any, n_rows: int) -> tuple[np.ndarray, list[str]]:
     if np.shape(groups) not in ((n_rows,), (n_rows, 1)):
         raise UserError(
@@ -73,12 +73,8 @@ class InGroups:
         self.x, self.width, self.places = x, width, np.array([*places, -1])[codes]
         if (new := (self.places < 0) & (codes >= 0)).any():
             unseen = listing(name for name, i in zip(names, places, strict=True) if i < 0)
-            warn_of_cells(
-                "groups",
-                "unseen",
-                new,
-                f"{counted(int(new.sum()), 'row')} taken to be of new groups ({unseen})",
-            )
+            what = f"{counted(int(new.sum()), 'row')} taken to be of new groups ({unseen})"
+            warn_of_cells("groups", "unseen", new, what)
 
     def __len__(self) -> int:
         return len(self.x)

@@ -84,15 +84,13 @@ def learn_features(
     features.box = features(torch.tensor(ends))[:, : x.shape[1]]
     return features
 
-# %% ../../nbs/estimator/03_scaling.ipynb #65428bd5
+# %% ../../nbs/estimator/03_scaling.ipynb #9c4611e8
 def training_set(
     features: Features, likelihood: Likelihood, x: np.ndarray, y: np.ndarray, weights: np.ndarray, seed: int
 ) -> TrainingSet:
     """Raw rows as training sees them, in a random order."""
-    order, inputs = (
-        np.random.default_rng(seed).permutation(len(x)),
-        np.empty((len(x), len(features.sources)), "f4"),
-    )
+    order = np.random.default_rng(seed).permutation(len(x))
+    inputs = np.empty((len(x), len(features.sources)), "f4")
     for at, piece in _pieces(x, order, 8 * inputs.shape[1]):
         inputs[at] = features.fast(piece)
     targets = likelihood.targets(y[order]).clip(-1e8, 1e8)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['row_weights', 'for_unweighted_rows']
 
-# %% ../../nbs/estimator/26_weights.ipynb #8ed36a5b
+# %% ../../nbs/estimator/26_weights.ipynb #b1646bf7
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,10 @@ from scipy.optimize import brentq
 from ..errors import UserError
 from .distribution import PredictiveDistribution
 from .draws import Draws
+from .reader import require_finite
+from .targets import MOST_COUNT
 
-# %% ../../nbs/estimator/26_weights.ipynb #549f9702
-_MOST_COUNT = 2**24  # single precision holds every whole number up to here
-
-
+# %% ../../nbs/estimator/26_weights.ipynb #086d105f
 def row_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
     """The checked weight of each row."""
     try:
@@ -30,12 +29,10 @@ def row_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
         raise UserError(
             f"sample_weight must have one number for each of the {n_rows} rows, got {weights.shape}"
         )
-    if (bad := ~np.isfinite(weights)).any():
-        what = f"{'NaN' if np.isnan(weights[bad][0]) else 'inf'} in row {bad.argmax()}, counting from 0"
-        raise UserError(f"sample_weight holds {what}. Give every row a finite weight.")
+    require_finite("sample_weight", weights, "Give every row a finite weight.")
     if weights.min() < 0 or not weights.any():
         raise UserError("sample_weight must not be negative, and the weights must not all be zero.")
-    if not (weights % 1).any() and weights.max() <= _MOST_COUNT:
+    if not (weights % 1).any() and weights.max() <= MOST_COUNT:
         return np.ascontiguousarray(weights)
     shares = weights / weights.max()
     return (shares / shares[weights > 0].mean()).astype(np.float32).astype(float)

@@ -299,13 +299,8 @@ a depth above 1, and a prior other than the horseshoe.</p></figure>{% endif %}
 </body></html>
 """
 
-# %% ../../../nbs/estimator/report/02_page.ipynb #cf63db35
-def _by_target(model: Any, y: Any) -> list[tuple[Any, Any]]:
-    """Each estimator of one target, with its column of `y`."""
-    return [*zip(model._parts(), columns_of(y, model._target_names()), strict=True)]
-
-
-def _section(model: Any, X: Any, y: Any, scorer: Any, X_scored: Any, y_scored: Any) -> tuple[Any, ...]:
+# %% ../../../nbs/estimator/report/02_page.ipynb #571e2e22
+def _section(model: Any, X: Any, scorer: Any, X_scored: Any, y_scored: Any) -> tuple[Any, ...]:
     found = model.describe()
     check: Any = regression_checks if model.task == "regression" else classification_checks
     relevance = sorted(found["relevance"].items(), key=lambda item: -item[1])
@@ -338,9 +333,9 @@ def write_report(
     found, encoder = model.describe(), model.encoder_
     if (targets := found.get("targets")) != getattr(scorer, "target_names_", None):
         raise UserError("The model in held_out must have the same targets as the one that is reported.")
-    pairs = zip(_by_target(model, y), _by_target(scorer, y_scored), strict=True)
+    each = zip(model._parts(), scorer._parts(), columns_of(y_scored, scorer._target_names()), strict=True)
     with style(), warnings.catch_warnings(action="ignore", category=DataWarning):  # of the sample only
-        sections = [_section(part, X, own, other, X_scored, its) for (part, own), (other, its) in pairs]
+        sections = [_section(part, X, other, X_scored, own) for part, other, own in each]
     alerts = [
         *([alerts] if isinstance(alerts, str) else alerts),
         *([] if held_out else no_signal(model._fits)),

@@ -128,7 +128,7 @@ def draw_effect(sweep: Sweep, bands: np.ndarray, limits: tuple[float, float], cl
     _effect(ax, sweep, bands, limits, classes)
     return figure
 
-# %% ../../../nbs/estimator/report/01_pictures.ipynb #2da57ce1
+# %% ../../../nbs/estimator/report/01_pictures.ipynb #08a88bcb
 def _name(text: object, most: int = 24) -> str:
     text = " ".join(str(text).split())
     return (text if len(text) <= most else text[: most - 1] + "…").replace("$", r"\$")
@@ -166,20 +166,13 @@ def draw_effects(targets: Sequence[tuple[Any, list, list, tuple[float, float]]])
         for ax in axes.flat[len(cells) :]:
             ax.set_axis_off()
         if labels := targets[0][2]:
-            figure.legend(
-                axes[0, 0].lines,
-                [" " + _name(label) for label in labels],
-                loc="outside lower center",
-                ncols=4,
-            )
-        figure.suptitle(
-            "The average prediction as one column changes, with its 90% band"
-            if cells
-            else "The model uses no input"
-        )
+            names = [" " + _name(label) for label in labels]
+            figure.legend(axes[0, 0].lines, names, loc="outside lower center", ncols=4)
+        title = "The average prediction as one column changes, with its 90% band"
+        figure.suptitle(title if cells else "The model uses no input")
     return figure
 
-# %% ../../../nbs/estimator/report/01_pictures.ipynb #7398c744
+# %% ../../../nbs/estimator/report/01_pictures.ipynb #e2373fc8
 def _units(ax: Any, inputs: list[str], weights: list[np.ndarray], outputs: list[str], named: bool) -> None:
     sizes = [len(inputs), *(matrix.shape[1] for matrix in weights)]
     heights = [((n - 1) / 2 - np.arange(n)) / max(n, 4) for n in sizes]
@@ -196,14 +189,9 @@ def _units(ax: Any, inputs: list[str], weights: list[np.ndarray], outputs: list[
         ax.plot(np.full(len(own), x), own, "o", ms=min(8, 150 / max(len(own), 1)), color="0.25")
     for names, x, side in [(inputs, 0, -1), (outputs, len(weights), 1)] if named else []:
         for name, y in zip(names if len(names) <= 40 else [], heights[x], strict=False):
+            offset = {"xytext": (8 * side, 0), "textcoords": "offset points"}
             ax.annotate(
-                _name(name),
-                (x, y),
-                (8 * side, 0),
-                textcoords="offset points",
-                va="center",
-                ha="left" if side > 0 else "right",
-                size=8,
+                _name(name), (x, y), va="center", ha="left" if side > 0 else "right", size=8, **offset
             )
     kinds = ["inputs", *["relu units"] * (len(sizes) - 2), "out"]
     ax.set_xticks(range(len(sizes)), [f"{n:,}\n{kind}" for n, kind in zip(sizes, kinds, strict=True)], size=8)

@@ -80,7 +80,7 @@ def _moments(s: Record, f: Address) -> None:
     store(f, 0, mean)
     store(f, TILE, squares / shares)
 
-# %% ../../../nbs/estimator/serving/01_frozen.ipynb #76c7c456
+# %% ../../../nbs/estimator/serving/01_frozen.ipynb #1b7df1f9
 @kernel
 def _answer(table: Any, theta: Any, x: Any, heights: Any, arches: Any, out: Any) -> None:
     s, mode = table[0], swap_float_mode(FLUSH_TINY)
@@ -104,11 +104,8 @@ class Frozen:
     """Draws `theta`, (draws, weights), of one network, ready to answer."""
 
     def __init__(self, network: Network, theta: np.ndarray, likelihood: Likelihood) -> None:
-        self.network, self.theta, self.own = (
-            network,
-            aligned(len(theta), len(network.filled)),
-            threading.local(),
-        )
+        self.network, self.own = network, threading.local()
+        self.theta = aligned(len(theta), len(network.filled))
         self.theta[:, network.filled] = theta
         pieces = likelihood.pieces if isinstance(likelihood, LogisticMixture) else np.zeros((0, 5))
         self.fields = likelihood_fields(likelihood) | dict(
