@@ -66,15 +66,13 @@ def test_growth_is_stored_as_ratios(tmp_path, monkeypatch):
     assert growth._cost(lambda: np.ones(10**7))["mb"] > 70 > growth._cost(list)["mb"]
 
 
-@pytest.mark.parametrize("rows", [None, np.arange(199, 0, -2)])
-def test_scaling_in_pieces_is_scaling(rows, monkeypatch):
+def test_scaling_in_pieces_is_scaling(monkeypatch):
     monkeypatch.setattr(scaling, "CELLS_PER_PIECE", 42)
     x = np.c_[X, np.full(200, 3.0)]
-    before, chosen = x.copy(), x if rows is None else x[rows]
-    weights = np.linspace(1, 2, len(chosen))
-    mean, scale = mean_and_scale(x, weights, rows)
-    assert_allclose(mean, np.average(chosen, 0, weights))
-    assert_allclose(scale, [*np.sqrt(np.average((chosen - mean) ** 2, 0, weights))[:5], np.inf])
+    before, weights = x.copy(), np.linspace(1, 2, len(x))
+    mean, scale = mean_and_scale(x, weights)
+    assert_allclose(mean, np.average(x, 0, weights))
+    assert_allclose(scale, [*np.sqrt(np.average((x - mean) ** 2, 0, weights))[:5], np.inf])
     assert_array_equal(x, before)
 
 

@@ -42,7 +42,7 @@ def partial_dependence(draws: Draws, x: np.ndarray, sweep: Sweep) -> np.ndarray:
         averages.append(draws.in_pieces(summary, changed).mean(0))
     return np.stack(averages, 1)
 
-# %% ../../nbs/estimator/25_effects.ipynb #01787a9d
+# %% ../../nbs/estimator/25_effects.ipynb #957fae7a
 POINTS, MOST_CATEGORIES = 21, 10
 _MONDAY = pd.Timestamp("2024-01-01")  # a week and a year both start here
 
@@ -77,11 +77,11 @@ def sweeps(rule: Rule, features: np.ndarray, x: np.ndarray) -> list[Sweep]:
     return found
 
 
-def effects(model: Any, x: np.ndarray, column: int, rows: int = 40) -> list[tuple[Sweep, np.ndarray]]:
-    """Each sweep of a fitted estimator's `column`, with its partial dependence on the first `rows` of `x`."""
+def effects(model: Any, x: np.ndarray, column: int) -> list[tuple[Sweep, np.ndarray]]:
+    """Each sweep of a fitted estimator's `column`, with its partial dependence on the first rows of `x`."""
     x = np.asarray(x, float)
     found = sweeps(model._rules()[column], np.flatnonzero(model._columns() == column), x)
-    return [(sweep, partial_dependence(model.draws_, x[:rows], sweep)) for sweep in found]
+    return [(sweep, partial_dependence(model.draws_, x[:40], sweep)) for sweep in found]
 
 # %% ../../nbs/estimator/25_effects.ipynb #90ec5cbb
 MOST_EFFECTS = 6

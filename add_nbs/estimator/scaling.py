@@ -16,12 +16,12 @@ from .features import Features, added_inputs, ramps_allowed, tame_range
 from ..sampling.likelihoods import Likelihood
 from ..training.schedules import TrainingSet
 
-# %% ../../nbs/estimator/03_scaling.ipynb #a2df0dd1
+# %% ../../nbs/estimator/03_scaling.ipynb #1f6e2208
 CELLS_PER_PIECE = 5_000_000
 
 
 def _pieces(
-    values: np.ndarray, rows: np.ndarray | None, width: int = 0
+    values: np.ndarray, rows: np.ndarray | None = None, width: int = 0
 ) -> Iterator[tuple[slice, np.ndarray]]:
     """Copies in float64 of a few of the `rows` (None: all) at a time, and their places among those."""
     size = max(1, CELLS_PER_PIECE // (width or values[0].size))
@@ -32,16 +32,14 @@ def _pieces(
 
 
 @threadpool_limits.wrap(1, "blas")  # or the last bit, and so the model, would depend on the number of cores
-def mean_and_scale(
-    values: np.ndarray, weights: np.ndarray, rows: np.ndarray | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The weighted mean and standard deviation of `values[rows]` along the first axis. A constant's is inf."""
-    ends = np.array([end for _, piece in _pieces(values, rows) for end in (piece.min(0), piece.max(0))])
+def mean_and_scale(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weighted mean and standard deviation of `values` along the first axis. A constant's is inf."""
+    ends = np.array([end for _, piece in _pieces(values) for end in (piece.min(0), piece.max(0))])
     largest, shares = abs(ends).max(0), weights / weights.sum()
     unit = np.where(largest > 0, largest, 1)  # work in these units, so that squares cannot overflow
-    mean = sum(shares[at] @ np.divide(piece, unit, out=piece) for at, piece in _pieces(values, rows))
+    mean = sum(shares[at] @ np.divide(piece, unit, out=piece) for at, piece in _pieces(values))
     variance = 0.0
-    for at, piece in _pieces(values, rows):
+    for at, piece in _pieces(values):
         piece /= unit
         piece -= mean
         variance += shares[at] @ np.square(piece, out=piece)
