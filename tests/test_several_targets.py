@@ -151,7 +151,9 @@ def test_fits_in_two_threads_name_their_own_targets_and_leave_the_warnings_machi
     with warnings.catch_warnings(record=True, action="always") as caught, ThreadPoolExecutor(2) as pool:
         list(pool.map(fit, ["my ", "your "]))
         assert set(shown) == {warnings.showwarning}
-    far = sorted(str(warning.message).split(":")[0] for warning in caught if "Far from" in str(warning.message))
+    far = sorted(
+        str(warning.message).split(":")[0] for warning in caught if "Far from" in str(warning.message)
+    )
     assert far == ["Target 'my wear'", "Target 'your wear'"]
 
 
