@@ -91,7 +91,7 @@ def scores(net: torch.nn.Module, x: Tensor, y: Tensor) -> dict[str, float]:
         weights=n_weights(net), blocks=blocks, time=seconds
     )
 
-# %% ../../../nbs/results/depth/08_add_resnet.ipynb #2f250aee
+# %% ../../../nbs/results/depth/08_add_resnet.ipynb #561b13e6
 METHODS = {"plain": ("plain", GREY, "o"), "add": ("ARD-ADD, dead parts removed", BLUE, "D")}
 METHODS |= {"magnitude": ("magnitude pruning", ORANGE, "s"), "scratch": ("small, from scratch", GREEN, "^")}
 
@@ -117,7 +117,7 @@ def fit_all(job: Job) -> list[Outcome]:
     (fit,) = job.fits
     ((x, y), test), steps, width = images(fit["images"]), fit["steps"], fit["width"]
     with torch.random.fork_rng([]):
-        torch.manual_seed(fit.seed())
+        torch.default_generator.manual_seed(fit.seed())
         start = trained(resnet((width, 2 * width), fit["blocks"]), x, y, fit["first_steps"])
         nets = {
             "add": shrunk(start, x, y, steps, fit["kl_weight"]),

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['SCORES', 'with_error', 'Comparison', 'draw_standings']
 
-# %% ../../../nbs/experiments/harness/08_comparisons.ipynb #1f9beb61
+# %% ../../../nbs/experiments/harness/08_comparisons.ipynb #092726ac
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,8 +95,8 @@ class Comparison:
         legend_below(figure, axes[0], 2)
         return figure
 
-# %% ../../../nbs/experiments/harness/08_comparisons.ipynb #51aa4601
-def draw_standings(rmse: Any, ll: Any, coverage: Any, methods: dict[str, tuple[str, str, str]]) -> Figure:
+# %% ../../../nbs/experiments/harness/08_comparisons.ipynb #d59e28d1
+def draw_standings(rmse: Any, ll: Any, coverage: Any, methods: Mapping[str, Any]) -> Figure:
     """Each frame has a column for each method. `methods` gives its name, colour and marker."""
     shown = [rmse.div(rmse.min(axis=1), axis=0), ll.rsub(ll.max(axis=1), axis=0), coverage]
     figure, axes = panels(1, 3, size=(3.4, 1.6 + 0.38 * len(ll)), sharey=True)
