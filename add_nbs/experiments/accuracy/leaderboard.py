@@ -35,7 +35,7 @@ def means(results: Results, column: str) -> pd.DataFrame:
     """The mean of a column over the splits: one row for each data set, one column for each method."""
     return results.rows.pivot_table(column, "dataset", "method").reindex(results.levels("dataset"))
 
-# %% ../../../nbs/results/accuracy/01_leaderboard.ipynb #55a6c763
+# %% ../../../nbs/results/accuracy/01_leaderboard.ipynb #8a02f155
 METHODS = {  # name, colour, marker
     "bnn": ("BNNRegressor", BLUE, "D"),
     "ngboost": ("NGBoost", ORANGE, "o"),
@@ -48,7 +48,7 @@ COVERAGE = 0.86, 0.97
 
 def draw(results: Results) -> Figure:
     """Each method's distance from the best score, and its coverage."""
-    return draw_standings(*(means(results, score) for score in ("rmse", "ll", "coverage90")), METHODS)
+    return draw_standings(lambda score: means(results, score), METHODS)
 
 # %% ../../../nbs/results/accuracy/01_leaderboard.ipynb #1079a96f
 ORDER = ["yacht", "boston", "energy", "concrete", "wine", "kin8nm", "power", "naval", "protein"]

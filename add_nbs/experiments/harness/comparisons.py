@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['SCORES', 'with_error', 'Comparison', 'draw_standings']
 
-# %% ../../../nbs/experiments/harness/08_comparisons.ipynb #092726ac
-from collections.abc import Mapping
+# %% ../../../nbs/experiments/harness/08_comparisons.ipynb #a056427e
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,9 +95,10 @@ class Comparison:
         legend_below(figure, axes[0], 2)
         return figure
 
-# %% ../../../nbs/experiments/harness/08_comparisons.ipynb #d59e28d1
-def draw_standings(rmse: Any, ll: Any, coverage: Any, methods: Mapping[str, Any]) -> Figure:
-    """Each frame has a column for each method. `methods` gives its name, colour and marker."""
+# %% ../../../nbs/experiments/harness/08_comparisons.ipynb #0757a8dd
+def draw_standings(means: Callable[[str], pd.DataFrame], methods: Mapping[str, Any]) -> Figure:
+    """`means(score)` has a column for each method. `methods` gives its name, colour and marker."""
+    rmse, ll, coverage = map(means, ("rmse", "ll", "coverage90"))
     shown = [rmse.div(rmse.min(axis=1), axis=0), ll.rsub(ll.max(axis=1), axis=0), coverage]
     figure, axes = panels(1, 3, size=(3.4, 1.6 + 0.38 * len(ll)), sharey=True)
     for ax, table in zip(axes, shown, strict=True):
