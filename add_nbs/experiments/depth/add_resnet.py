@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['METHODS', 'ADD_RESNET', 'trained', 'elbo', 'shrunk', 'n_weights', 'scores', 'fit_all']
 
-# %% ../../../nbs/results/depth/08_add_resnet.ipynb #dd00ddde
+# %% ../../../nbs/results/depth/08_add_resnet.ipynb #cd822df7
 import copy
+import logging
 import time
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -91,7 +93,7 @@ def scores(net: torch.nn.Module, x: Tensor, y: Tensor) -> dict[str, float]:
         weights=n_weights(net), blocks=blocks, time=seconds
     )
 
-# %% ../../../nbs/results/depth/08_add_resnet.ipynb #561b13e6
+# %% ../../../nbs/results/depth/08_add_resnet.ipynb #43301052
 METHODS = {"plain": ("plain", GREY, "o"), "add": ("ARD-ADD, dead parts removed", BLUE, "D")}
 METHODS |= {"magnitude": ("magnitude pruning", ORANGE, "s"), "scratch": ("small, from scratch", GREEN, "^")}
 
@@ -116,7 +118,9 @@ def fit_all(job: Job) -> list[Outcome]:
     """One seed of all four methods."""
     (fit,) = job.fits
     ((x, y), test), steps, width = images(fit["images"]), fit["steps"], fit["width"]
-    with torch.random.fork_rng([]):
+    with torch.random.fork_rng([]), ExitStack() as at_end:
+        logging.disable(logging.WARNING)  # a trial often has nothing more to remove, which is no news here
+        at_end.callback(logging.disable, logging.NOTSET)
         torch.default_generator.manual_seed(fit.seed())
         start = trained(resnet((width, 2 * width), fit["blocks"]), x, y, fit["first_steps"])
         nets = {
