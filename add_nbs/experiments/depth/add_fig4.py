@@ -53,14 +53,17 @@ def log_likelihoods(results: Results, recipe: str, depth: int) -> dict[tuple[str
     }
     return lines | {("fixed", ""): best_fixed(results, recipe, depth)["ll"]}
 
-# %% ../../../nbs/results/depth/04_add_fig4.ipynb #bd311581
+# %% ../../../nbs/results/depth/04_add_fig4.ipynb #f8d4f725
 def _name(prior: str, hyperprior: str) -> str:
     return f"{label(prior)}, {label(hyperprior)}" if hyperprior else "best fixed variance"
 
 
 def draw(results: Results) -> Figure:
     """Mean test log-likelihood against depth, as written, with a panel for each hyper-prior."""
-    depths, (figure, axes) = results.levels("depth"), panels(1, 3, size=(3.3, 3.2), sharey=True)
+    depths, (figure, axes) = (
+        results.levels("depth"),
+        panels(1, len(HYPERPRIORS), size=(3.3, 3.2), sharey=True),
+    )
     scores = [log_likelihoods(results, "as-written", depth) for depth in depths]
     for ax, hyperprior in zip(axes, HYPERPRIORS, strict=True):
         for shift, (prior, look) in enumerate({"fixed": "D:", "add": "s--", "ard-add": "o-"}.items(), -1):

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['ADD_FIG1', 'ADD_FIG2', 'matrix_shape', 'draw_groups', 'curves', 'curve_fits', 'sparsity_claim', 'draw_curves']
 
-# %% ../../../nbs/results/depth/01_add_figures_1_2.ipynb #d19648af
+# %% ../../../nbs/results/depth/01_add_figures_1_2.ipynb #b04ddf25
+from itertools import cycle
+
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
@@ -76,11 +78,11 @@ def sparsity_claim(results: Results) -> list[Verdict]:
     claim = "Only the log-uniform and half-Cauchy updates reach zero at M = 0"
     return [Verdict(claim, "the update at M = 0, over 3 group sizes and 3 scales", "stated", ours, checks)]
 
-# %% ../../../nbs/results/depth/01_add_figures_1_2.ipynb #efb9ffbd
+# %% ../../../nbs/results/depth/01_add_figures_1_2.ipynb #37f68962
 def draw_curves(results: Results) -> Figure:
     """The three densities, and the three updates."""
     figure, (left, right) = panels(1, 2, size=(3.8, 3))
-    for name, line in zip(results.levels("hyperprior"), ["-", "--", "-."], strict=True):
+    for name, line in zip(results.levels("hyperprior"), cycle(["-", "--", "-.", ":"]), strict=False):
         curve = {a: results.stacked(a, hyperprior=name)[0] for a in ("tau", "density", "M", "update")}
         left.plot(curve["tau"], curve["density"], line, color=COLOURS[name], label=label(name), lw=1.8)
         right.plot(curve["M"], curve["update"], line, color=COLOURS[name], lw=1.8)
