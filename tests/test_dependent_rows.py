@@ -229,3 +229,11 @@ cli.main(["summary", "m"])
 """
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode == 128 + signal.SIGTERM
     assert not [*tmp_path.iterdir()]
+
+
+def test_a_group_with_no_weight_is_a_new_group():
+    rng, groups = np.random.default_rng(0), np.arange(120) % 6
+    x = rng.normal(size=(120, 1))
+    model = short(steps=500).fit(x, x[:, 0] + groups, groups=groups, sample_weight=groups > 0)
+    assert_array_equal(model.predict_interval(x, groups=0 * groups), model.predict_interval(x))
+    assert not np.allclose(model.predict(x, groups=0 * groups + 1), model.predict(x))

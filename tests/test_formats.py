@@ -218,3 +218,23 @@ def test_a_file_that_unpacks_past_the_limit_is_refused(read, monkeypatch, pack):
     monkeypatch.setattr(unpacking, "MAX_UNPACKED", 1_000_000)
     with pytest.raises(UserError, match="unpacks to more than 1 MB"):
         read(pack(bytes(1_000_001)))
+
+
+def test_json_loses_no_value_in_silence(tmp_path):
+    (path := tmp_path / "t.json").write_text('{"a": [1, 5, 2], "p": [{"c": 7}, {"c": 3}, {"c": 8}]}')
+    assert read_table(path).frame.to_dict("list") == {"a": [1, 5, 2], "p.c": [7, 3, 8]}
+    for text, cause in [
+        ('[{"a": 1, "a": 2}]', "'a' twice"),
+        (f'[{{"a": {"9" * 400}}}, {{"a": 2}}]', "too large"),
+    ]:
+        path.write_text(text)
+        with pytest.raises(ValueError, match=cause):
+            read_table(path)
+
+
+@pytest.mark.parametrize("days", [["3 Jan", "9 Feb", "12 Mar"], ["3 Jan", "9 Jan", "12 Jan"]])
+def test_days_without_a_year_stay_text(days, tmp_path):
+    (path := tmp_path / "t.csv").write_text(
+        "day,y\n" + "".join(f"{day},{i}.5\n" for i, day in enumerate(days * 2))
+    )
+    assert read_table(path).frame["day"].tolist() == days * 2

@@ -294,3 +294,11 @@ def test_without_a_score_the_fits_own_warning_comes_first(fit, monkeypatch, tmp_
     assert first_paragraph((tmp_path / "page.html").read_text("utf-8")) == "It found <nothing>."
     assert fit(X.join(Y)[:5], ["cost", "wear"]).out.startswith("Target 'cost': It found <nothing>.\n")
     assert fit(X.join(Y), ["cost"]).out.startswith("Read 60 rows")
+
+
+def test_a_known_target_in_the_wrong_place_is_refused():
+    x = np.random.default_rng(0).normal(size=(40, 2))
+    model = BNNRegressor(**TINY, prune=False).fit(x, pd.DataFrame(x, columns=["u", "v"]))
+    for use in (model.calibrate, model.score):
+        with pytest.raises(UserError, match="Rename them"):
+            use(x, pd.DataFrame(x[:, ::-1], columns=["v", "U"]))

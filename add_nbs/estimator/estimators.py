@@ -61,7 +61,7 @@ def _fitted_names(model: Any) -> list[str]:
         name for name in vars(model) if name in ("_fits", "_means") or (name[-1] == "_" and name[0] != "_")
     ]
 
-# %% ../../nbs/estimator/23_estimators.ipynb #111ff7ff
+# %% ../../nbs/estimator/23_estimators.ipynb #3fc841a3
 class _BNN(Reader):
     """Bayesian networks that choose their own depth, width and inputs, drawn from one posterior.
 
@@ -107,7 +107,7 @@ class _BNN(Reader):
     rhat_, ess_ : a sampled fit's median R-hat and effective sample size, of its predictions. Otherwise None.
     input_range_ : the least and the greatest value of each encoded input in training, (2, inputs).
     members_ : for each member, its "weight", its "elbo", its "elbo_by_depth" and its layers' "shapes".
-        A chain's "elbo" is its mean log-likelihood of the training rows, with no KL term.
+        A chain's "elbo" is the training rows' total log-likelihood, up to a constant, with no KL term.
     """
 
     task: str

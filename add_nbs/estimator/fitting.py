@@ -30,7 +30,7 @@ from .weights import for_unweighted_rows
 from ..sampling.likelihoods import Categorical, Likelihood
 from ..training.threads import one_torch_thread
 
-# %% ../../nbs/estimator/17_fitting.ipynb #77c1026d
+# %% ../../nbs/estimator/17_fitting.ipynb #b8273d68
 def check_targets(request: Request, y: np.ndarray, where: Callable[[int], str]) -> float:
     """Refuse targets that the request cannot fit. The result is what looks like a code among them, or NaN."""
     require_support(request.likelihood, request.bounds, y := onto_bounds(y, request.bounds), where)
@@ -66,7 +66,7 @@ def usable_rows(
     """The rows that count, and for how much. `names` are those of the columns of `x`."""
     labels, shares, said = None, np.ones(len(x)), []
     if groups is not None:
-        labels, indicators, shares = learn_groups(groups, len(x))
+        labels, indicators, shares = learn_groups(groups, weights > 0)
         x = np.hstack([x, indicators])
     classes = int(y.max()) + 1 if request.likelihood == "categorical" else 0
     numbers = np.flatnonzero(weights)

@@ -73,7 +73,7 @@ def numeric_targets(y: Any, n_rows: int) -> Targets:
         raise UserError(f"More than one target is named {listing(repeated)}. Rename or drop the others.")
     return {name: numbers(column, n_rows, f", of the target {name!r}") for name, column in frame.items()}
 
-# %% ../../nbs/estimator/21_given_targets.ipynb #ed5d1bda
+# %% ../../nbs/estimator/21_given_targets.ipynb #53e68199
 MAX_CLASSES = 200
 
 
@@ -104,6 +104,6 @@ def places_among(classes: np.ndarray, y: Any, n_rows: int) -> np.ndarray:
     """The target of new rows, whose labels must be among a fitted model's `classes`."""
     if (places := pd.Index(classes).get_indexer(labels := _vector(y, n_rows))).min() < 0:
         raise UserError(
-            f"y holds {labels[places.argmin()]!r}, which is none of the model's classes. Drop it, or fit again."
+            f"y holds {labels.tolist()[places.argmin()]!r}, which is none of the model's classes. Drop it, or fit again."
         )
     return places.astype(float)

@@ -34,7 +34,7 @@ def with_new_categories(draws: Draws, rng: np.random.Generator) -> Draws:
         first[:, -1] += (1 - features.mean[start:stop].sum()) * new  # if a few rows had a gap
     return Draws(features, net, theta.float(), draws.likelihood)
 
-# %% ../../nbs/estimator/15_random_effects.ipynb #919bf8e1
+# %% ../../nbs/estimator/15_random_effects.ipynb #facb6ae9
 def _labelled(groups: Any, n_rows: int) -> tuple[np.ndarray, list[str]]:
     if np.shape(groups) not in ((n_rows,), (n_rows, 1)):
         raise UserError(
@@ -43,24 +43,28 @@ def _labelled(groups: Any, n_rows: int) -> tuple[np.ndarray, list[str]]:
     return labels(pd.Series(np.ravel(groups), name="groups"), literal=True)
 
 
-def learn_groups(groups: Any, n_rows: int) -> tuple[list[str], np.ndarray, np.ndarray]:
-    """The labels that get an effect, the rows' indicators, and the share of a row that each counts for."""
-    codes, names = _labelled(groups, n_rows)
+def learn_groups(groups: Any, counts: np.ndarray) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """The labels that get an effect, the rows' indicators, and the share of a row that each counts for.
+
+    `counts` marks the rows that have any weight. A group with none of them is not known.
+    """
+    (codes, names), n_rows = _labelled(groups, len(counts)), counts.sum()
+    sizes = np.bincount(codes[counts & (codes >= 0)], minlength=len(names))
     if (codes < 0).any():
         raise UserError(
             f"groups has no label in row {codes.argmin()}, counting from 0. Give that row a label of its own."
         )
-    if len(names) < 2:
+    if np.count_nonzero(sizes) < 2:
         raise UserError(
             "groups has only one label, so nothing can be learnt of how groups differ. Leave it out."
         )
-    if len(names) == n_rows:
+    if sizes.max() == 1:
         raise UserError("No two rows are in one group, so groups has nothing to say. Leave it out.")
-    sizes, room = np.bincount(codes), min(MAX_CATEGORIES, MAX_ADDED_CELLS // (4 * n_rows))
+    room = min(MAX_CATEGORIES, MAX_ADDED_CELLS // (4 * n_rows))
     kept = np.sort(np.argsort(-sizes, kind="stable")[: min(room, (sizes > 1).sum())])
     own = np.isin(codes, kept)
-    indicators = np.column_stack([codes[:, None] == kept, *[~own] * (not own.all())])
-    return [names[k] for k in kept], indicators, np.where(own, 1, 1 / sizes[codes])
+    indicators = np.column_stack([codes[:, None] == kept, *[~own] * (not own[counts].all())])
+    return [names[k] for k in kept], indicators, np.where(own, 1, 1 / sizes[codes].clip(1))
 
 
 class InGroups:

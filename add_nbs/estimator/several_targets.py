@@ -51,11 +51,14 @@ def apart(module: nn.Module) -> list[Any]:
     """The inverse of `together`."""
     return list(module.targets) if isinstance(module, SideBySide) else [module]
 
-# %% ../../nbs/estimator/18_several_targets.ipynb #72a52dac
+# %% ../../nbs/estimator/18_several_targets.ipynb #7e8e0d14
 def in_order(y: Any, names: Sequence[str]) -> Any:
     """`y`, with its columns in the order of `names` if it is a DataFrame of just those."""
     if isinstance(y, pd.DataFrame) and sorted(map(str, y.columns)) == sorted(names):
         return y.rename(columns=str)[list(names)]
+    given = [*map(str, getattr(y, "columns", []))]
+    if any(name in names and name != own for name, own in zip(given, names, strict=False)):
+        raise UserError(f"y has the columns {given}, and the model's targets are {list(names)}. Rename them.")
     return y
 
 

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['parquet_frames', 'whole_frame']
 
-# %% ../../nbs/tables/07_records.ipynb #9519e7e2
+# %% ../../nbs/tables/07_records.ipynb #cc5932c8
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,10 +37,19 @@ def parquet_frames(path: Path, cells: int) -> Generator[pd.DataFrame, None, None
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise DataError(f"{path} is a damaged Parquet file: save it again ({error})") from None
 
-# %% ../../nbs/tables/07_records.ipynb #878e0a07
+# %% ../../nbs/tables/07_records.ipynb #de1b10f7
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(record := dict(pairs)) < len(pairs):
+        raise ValueError(
+            f"one object has the key {listing(Counter(k for k, _ in pairs) - Counter(list(record)))} twice"
+        )
+    return record
+
+
 def _documents(text: str) -> Any:
     """The one document in a text, or a list of them."""
-    found, at, decoder, start = [], 0, json.JSONDecoder(), re.compile(r"\S")
+    found, at, start = [], 0, re.compile(r"\S")
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     while following := start.search(text, at):
         try:
             document, at = decoder.raw_decode(text, following.start())
@@ -56,13 +66,14 @@ def _documents(text: str) -> Any:
 def _is_records(data: Any) -> bool:
     return isinstance(data, list) and all(isinstance(record, dict) for record in data)
 
-# %% ../../nbs/tables/07_records.ipynb #3aed5138
+# %% ../../nbs/tables/07_records.ipynb #22c1949c
 def _laid_out(data: Any, expected: Sequence[str]) -> pd.DataFrame:
     if isinstance(data, dict):
         if {"columns", "data"} <= set(data) and not _is_records(data["data"]):
             return pd.DataFrame(data["data"], columns=data["columns"])
         if len(lists := [value for value in data.values() if value and _is_records(value)]) == 1:
-            return pd.json_normalize(lists[0])
+            beside = {k: v for k, v in data.items() if isinstance(v, list) and len(v) == len(lists[0]) > 1}
+            return pd.json_normalize(pd.DataFrame(beside).to_dict("records") if len(beside) > 1 else lists[0])
         if data and all(isinstance(value, dict | list) for value in data.values()):
             frame = pd.DataFrame(data)
             by_row = hits(list(frame.index[:5000]), expected) or all(name.isdecimal() for name in data)
@@ -82,7 +93,7 @@ def whole_frame(path: Path, kind: str, encoding: str | None, expected: Sequence[
         if kind == "json":
             return _laid_out(_documents(text.read().rstrip()), expected)
         records, about = arff.loadarff(text)
-    except (ValueError, LookupError, TypeError, RuntimeError, StopIteration, OSError) as error:
+    except (ValueError, LookupError, TypeError, OverflowError, RuntimeError, StopIteration, OSError) as error:
         raise DataError(
             f"cannot read {path} as {kind.upper()} ({error}). Correct it, or save it as CSV."
         ) from None

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['SIGNS', 'singular', 'units_of', 'several_units', 'without_unit']
 
-# %% ../../nbs/tables/09_units.ipynb #c100dd0a
+# %% ../../nbs/tables/09_units.ipynb #fbb18ee5
+import calendar
 import re
 from collections import Counter
 
@@ -13,8 +14,9 @@ import pyarrow as pa
 
 from .text import NUMBER, matches, pc, replaced
 
-# %% ../../nbs/tables/09_units.ipynb #8530945e
+# %% ../../nbs/tables/09_units.ipynb #f6e1116c
 SIGNS = "[$€£¥₹%¢₩₽₺₪₫₱₴₦฿₡₲₵₸₼₾₭₮៛৳₨￥￦＄]"
+_MONTHS = {*calendar.month_abbr[1:], *calendar.month_name[1:]}
 _LOCAL_MONEY = "r kr rs rp rm rmb fr sfr zł kč ft s/ ksh lei tl bs nis"
 _SHAPE = (
     rf"^[(+\-\x{{2212}}]?(?P<before>\pL{{0,3}}{SIGNS}|\pL{{1,3}}/?\.?|)\pZ?[(\-\x{{2212}}]?[\d.,'\pZ]*\d\pZ?"
@@ -40,6 +42,8 @@ def units_of(text: pa.Array) -> Counter[tuple[str, str]]:
     sample = text.drop_null()[:1000]
     found = pc.extract_regex(sample.filter(~matches(sample, NUMBER)), _SHAPE).drop_null().to_pylist()
     pairs = Counter((part["before"], part["after"]) for part in found if part["before"] or part["after"])
+    if pairs and all(after.rstrip(".") in _MONTHS for _, after in pairs):  # days without a year, as in 3 Jan
+        return Counter()
     return Counter({pair: n for pair, n in pairs.items() if not pair[0] or _is_money(pair[0])})
 
 
