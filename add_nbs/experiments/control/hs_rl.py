@@ -24,7 +24,7 @@ from add_nbs.experiments.harness.verdicts import (
 )
 from ...style import BLACK, COLOURS, GREEN, GREY, ORANGE, label, panels
 
-# %% ../../../nbs/results/control/01_hs_rl.ipynb #9ec586ac
+# %% ../../../nbs/results/control/01_hs_rl.ipynb #621604f5
 _HORSESHOE = "regularized-horseshoe"
 _COLOURS = {"true task": BLACK, "gaussian": ORANGE, _HORSESHOE: COLOURS[_HORSESHOE], "sampler": GREEN}
 # For each task and number of hidden layers, the returns under the horseshoe and under the Gaussian prior.
@@ -73,9 +73,9 @@ def draw(results: Results) -> Figure:
     """For each task: the models' errors, the policies' returns, and an episode of each."""
     figure, axes = panels(2, 3, size=(4.5, 3.0), width_ratios=[1, 1, 1.3])
     for (errors, returns, paths), task in zip(axes, PUBLISHED, strict=True):
-        _draw_scores(errors, _methods(results, task), "rmse")
+        _draw_scores(errors, _methods(results, task), "draw_error")
         _draw_scores(returns, _methods(results, task), "return")
-        errors.set(xlim=0, xlabel="test RMSE of the next state", title=f"{task}: the model")
+        errors.set(xlim=0, xlabel="error of single draws of the next state", title=f"{task}: the model")
         returns.set(yticklabels=[], xlabel="mean return on the true task", title=f"{task}: the policy")
         _draw_paths(paths, results, task)
     return figure
