@@ -121,7 +121,7 @@ def test_workers_with_other_code_are_refused(client, cluster):
         with pytest.raises(UserError, match="other software: add-nbs code other there"):
             Cluster(client.scheduler.address)
         with pytest.raises(UserError, match="other software"):  # as for a worker that joins later
-            list(cluster([Job(resnet_fits(load_profile("quick"), "diabetes", "add", "paper")[:1])]))
+            list(cluster([Job(resnet_fits(load_profile("quick"), "diabetes", "add", "as-written")[:1])]))
     finally:
         client.run(pretend, False)
 
@@ -150,7 +150,7 @@ def test_a_worker_on_another_python_is_named_as_that(client):
 
 def test_a_worker_that_dies_mid_run_changes_no_number(client, cluster, tmp_path, monkeypatch):
     profile = load_profile("quick", tiny_settings(tmp_path, **SMALL, **{"add.splits": "8"}))
-    fits, tables = resnet_fits(profile, "diabetes", "add", "paper"), {"diabetes": load_table("diabetes")}
+    fits, tables = resnet_fits(profile, "diabetes", "add", "as-written"), {"diabetes": load_table("diabetes")}
     died, submit, sent = tmp_path / "died", cluster.client.submit, []
 
     def task(job):
