@@ -98,7 +98,7 @@ def test_a_run_replaces_its_own_damaged_results(name, content, tmp_path):
 def test_the_cache_tells_fits_apart_and_survives_damage(tmp_path):
     from add_nbs.experiments.harness.experiment import Outcome
 
-    fit, other_split = resnet_fits(load_profile("quick"), "yacht", "add", "paper")[:2]
+    fit, other_split = resnet_fits(load_profile("quick"), "yacht", "add", "as-written")[:2]
     FitCache().save(fit, Outcome({"rmse": 1.0}, {}))
     assert FitCache().load(fit).row == {"rmse": 1.0}
     assert (
