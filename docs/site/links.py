@@ -15,7 +15,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import TextLexer, get_lexer_for_filename
 from pygments.util import ClassNotFound
 
-AS_THEY_ARE = {".csv", ".html", ".json", ".npz", ".pdf", ".png", ".safetensors", ".svg"}
+AS_THEY_ARE = {".csv", ".html", ".json", ".npz", ".pdf", ".png", ".gif", ".safetensors", ".svg"}
 PLAIN_PAGE = """<!DOCTYPE html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{name}</title><link rel="icon" href="data:,">
