@@ -1,5 +1,7 @@
 """Merged cells, footnotes, joined files and blocks of statistics: the rows that remain are the data."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -111,3 +113,18 @@ def test_a_blank_merged_cell_borrows_nothing_from_above(tmp_path):
     book.active.merge_cells("B10:B12")
     book.save(path)
     assert_array_equal(read_table(path).frame.area, H.area.mask(H.index.isin([8, 9])))
+
+
+@pytest.mark.parametrize("rule", ["|---|---|", "| ---: | :---: |", "+-----+-----+"])
+def test_a_ruled_line_is_no_row(tmp_path, rule):
+    (path := tmp_path / "t.md").write_text(f"| a | y |\n{rule}\n| 1 | -2 |\n| - | 5 |\n| 4 | 3 |\n")
+    assert read_table(path).frame.y.tolist() == [-2, 5, 3]
+
+
+def test_nested_json_keys_become_columns_and_never_overwrite_one(tmp_path):
+    rows = {f"k{i}": {"a": {"b": i * i}, "y": 5 - i} for i in range(3)}
+    (path := tmp_path / "t.json").write_text(json.dumps(rows))
+    assert read_table(path, expect=["y"]).frame.to_dict("list") == {"a.b": [0, 1, 4], "y": [5, 4, 3]}
+    path.write_text(json.dumps([row | {"a.b": 7} for row in rows.values()]))
+    with pytest.raises(UserError, match=r"'a\.b' twice"):
+        read_table(path)

@@ -129,3 +129,32 @@ def test_subtotals_of_one_column_of_small_counts():
     counts = np.random.default_rng(0).poisson(9, (6, 10))
     found = find_summaries(pd.DataFrame({"y": np.c_[counts, counts.sum(1)].ravel()})).found
     assert np.flatnonzero(found).tolist() == list(range(10, 66, 11))
+
+
+def counts(seed, rows=12):
+    return pd.DataFrame(np.random.default_rng(seed).poisson(5, (rows, 2)), columns=["a", "y"])
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("place", [0, 12])
+def test_an_unlabelled_total_of_small_counts_is_found_at_either_end(seed, place):
+    rows = counts(seed)
+    sheet = pd.concat([rows[:place], rows.sum().to_frame().T, rows[place:]])
+    assert np.flatnonzero(find_summaries(sheet).found).tolist() == [place]
+    assert not np.any(find_summaries(rows))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_firm_called_total_does_not_hide_the_total(seed):
+    rows = counts(seed).assign(firm=["Total" if i == 2 * seed else "Aral" for i in range(12)])
+    sheet = pd.concat([rows, rows[["a", "y"]].sum().to_frame().T.assign(firm="Total")])
+    assert np.flatnonzero(find_summaries(sheet).found).tolist() == [12]
+
+
+def test_a_coincidence_that_the_total_counts_stays():
+    rows = pd.DataFrame({"a": [3, 5, 4, 12, 6, 2, 7, 5], "y": [9, 4, 8, 6, 7, 9, 3, 8]})
+    assert np.flatnonzero(find_summaries(pd.concat([rows, rows.sum().to_frame().T])).found).tolist() == [8]
+
+
+def test_round_doses_are_no_better_evidence_than_small_ones():
+    assert not np.any(find_summaries(pd.DataFrame({"dose": [100, 200, 300, 400, 1000]})))

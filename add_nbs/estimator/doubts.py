@@ -29,7 +29,7 @@ def copied_rows(copies: int, n_rows: int) -> list[str]:
     )
     return [remark] * (copies > n_rows / 10)
 
-# %% ../../nbs/estimator/16_doubts.ipynb #3d9631a0
+# %% ../../nbs/estimator/16_doubts.ipynb #b851621a
 def without_summary_rows(X: Any, y: Any, *others: Any) -> tuple[Any, ...]:
     """The arguments of a fit, less the rows of a DataFrame that are totals or averages of other rows."""
     try:
@@ -44,7 +44,7 @@ def without_summary_rows(X: Any, y: Any, *others: Any) -> tuple[Any, ...]:
     table = pd.DataFrame({str(i): column.array for i, column in enumerate(columns)}, X.index, copy=False)
     if (rows := find_summaries(table)).doubtful.any():
         raise DataError(
-            f"{described(table, rows.doubtful)} looks like a total, but is not exactly the sum of other rows. "
+            f"{described(table, rows.doubtful)} looks like a total, but its numbers do not settle that. "
             'If it is a total, drop it. If it is data, set X.attrs["keep_rows"] = True.'
         )
     if not rows.found.any():

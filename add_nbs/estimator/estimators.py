@@ -61,7 +61,7 @@ def _fitted_names(model: Any) -> list[str]:
         name for name in vars(model) if name in ("_fits", "_means") or (name[-1] == "_" and name[0] != "_")
     ]
 
-# %% ../../nbs/estimator/23_estimators.ipynb #3fc841a3
+# %% ../../nbs/estimator/23_estimators.ipynb #6fc3d760
 class _BNN(Reader):
     """Bayesian networks that choose their own depth, width and inputs, drawn from one posterior.
 
@@ -255,11 +255,12 @@ class _BNN(Reader):
         return self._calibrated(self._calibrations(X, y, groups))
 
     def _calibrations(self, X: Any, y: Any, groups: Any, shifts: bool = True) -> list[Calibration]:
-        x = self._checked(X, groups)
-        return [
-            calibration_for(fit.draws.calibrated(None), x, self._known_targets(fit, own, len(x)), shifts)
-            for fit, own in zip(self._fits, several.columns_of(y, self._target_names()), strict=True)
-        ]
+        x, found = self._checked(X, groups), []
+        for fit, own in zip(self._fits, several.columns_of(y, self._target_names()), strict=True):
+            with several.naming(fit.name if self._fits[1:] else None):
+                known = self._known_targets(fit, own, len(x))
+            found.append(calibration_for(fit.draws.calibrated(None), x, known, shifts))
+        return found
 
     def _calibrated(self, found: list[Calibration]) -> Self:
         pairs = zip(self._fits, found, strict=True)

@@ -25,9 +25,16 @@ from .text import MISSING_VALUE, NUMBER
 from .unpacking import file_format
 from .workbooks import workbook_rows
 
-# %% ../../nbs/tables/03_layout.ipynb #5484c31a
+# %% ../../nbs/tables/03_layout.ipynb #e6960e73
 def _filled(row: Sequence[Any]) -> set[int]:
     return {position for position, cell in enumerate(row) if str(cell).strip()}
+
+
+def _says_nothing(row: Sequence[Any]) -> bool:
+    """Whether a row is empty, or is a ruled line, as under the header of a table in Markdown."""
+    if str(row[0]).strip(" \t\xa0\x1a-+=:"):
+        return False
+    return bool(re.fullmatch(r"[\s\x1a|]*|(?=.*[-=]{3})[-+=:|\s]*", "|".join(map(str, row))))
 
 
 def _looks_like_data(row: Sequence[Any], expected: Sequence[str]) -> bool:
@@ -159,7 +166,7 @@ def _only_data(
     if held:
         notes.append(f"Skipped the text below the table, from row {held[0][0]}: {listing(held[0][1])}.")
 
-# %% ../../nbs/tables/03_layout.ipynb #acdb8f02
+# %% ../../nbs/tables/03_layout.ipynb #38070bf7
 class Cells:
     """A table's cells as written, in pieces: DataFrames whose index is each row's number in the file."""
 
@@ -191,7 +198,7 @@ class Cells:
             yield from chain([first], pieces)
 
     def _rows(self) -> Rows:
-        """The rows that are neither empty nor to be skipped."""
+        """The rows that say something, and are not to be skipped."""
         skipped = set(self.options.skip_rows)
         if self.separator:
             rows = text_rows(self.path, self.encoding, self.separator)
@@ -199,7 +206,7 @@ class Cells:
             rows = workbook_rows(self.path, self.options.sheet, self.expected, self.notes)
         with closing(rows):
             for number, row in rows:
-                if row and (str(row[0]).strip(" \t\xa0\x1a") or _filled(row[1:])) and number not in skipped:
+                if row and number not in skipped and not _says_nothing(row):
                     yield number, row
 
     def _pieces(self) -> Generator[pd.DataFrame, None, None]:

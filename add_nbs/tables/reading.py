@@ -266,7 +266,7 @@ class Interpreter:
             )
         return values
 
-# %% ../../nbs/tables/05_reading.ipynb #bc42533a
+# %% ../../nbs/tables/05_reading.ipynb #e6c75e17
 def summary_rows(cells: pd.DataFrame, source: Cells, first: Sequence[str] = ()) -> Summaries:
     """The rows of a file's cells that summarise others, unless its options keep them."""
     decimal = source.options.decimal or ("comma" if source.separator == ";" else "point")
@@ -279,7 +279,7 @@ def _without_summaries(cells: pd.DataFrame, source: Cells, first: Sequence[str])
     if doubtful.any():
         rows = ",".join(map(str, cells.index[doubtful][:20]))
         raise DataError(
-            f"{described(cells, doubtful)} looks like a total, but is not exactly the sum of other rows. "
+            f"{described(cells, doubtful)} looks like a total, but its numbers do not settle that. "
             f"If it is a total, give --skip-rows {rows}. If it is data, give --keep-rows {rows}."
         )
     if found.any():

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['parquet_frames', 'whole_frame']
 
-# %% ../../nbs/tables/07_records.ipynb #cc5932c8
+# %% ../../nbs/tables/07_records.ipynb #66f269f2
 import io
 import json
 import re
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,22 +66,34 @@ def _documents(text: str) -> Any:
 def _is_records(data: Any) -> bool:
     return isinstance(data, list) and all(isinstance(record, dict) for record in data)
 
-# %% ../../nbs/tables/07_records.ipynb #22c1949c
+# %% ../../nbs/tables/07_records.ipynb #c11fce4c
+def _flat(records: list[Any]) -> pd.DataFrame:
+    """A row for each record. A nested key becomes `address.city`."""
+
+    def pairs(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+        for key, value in record.items():
+            yield from pairs(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+    return pd.DataFrame([_without_repeats([*pairs(record)]) for record in records])
+
+
 def _laid_out(data: Any, expected: Sequence[str]) -> pd.DataFrame:
     if isinstance(data, dict):
         if {"columns", "data"} <= set(data) and not _is_records(data["data"]):
             return pd.DataFrame(data["data"], columns=data["columns"])
         if len(lists := [value for value in data.values() if value and _is_records(value)]) == 1:
             beside = {k: v for k, v in data.items() if isinstance(v, list) and len(v) == len(lists[0]) > 1}
-            return pd.json_normalize(pd.DataFrame(beside).to_dict("records") if len(beside) > 1 else lists[0])
+            return _flat(pd.DataFrame(beside).to_dict("records") if len(beside) > 1 else lists[0])
         if data and all(isinstance(value, dict | list) for value in data.values()):
             frame = pd.DataFrame(data)
             by_row = hits(list(frame.index[:5000]), expected) or all(name.isdecimal() for name in data)
-            return frame.T.infer_objects() if by_row and not hits(list(data), expected) else frame
+            if not by_row or hits(list(data), expected):
+                return frame
+            return _flat([*data.values()]) if _is_records([*data.values()]) else frame.T.infer_objects()
         data = [data]
     if not _is_records(data):
         raise ValueError("it must hold one object for each row")
-    return pd.json_normalize(data)
+    return _flat(data)
 
 
 def whole_frame(path: Path, kind: str, encoding: str | None, expected: Sequence[str]) -> pd.DataFrame:
