@@ -63,7 +63,7 @@ def _fits(profile: Profile) -> list[Fit]:
         for column in range(min(profile.count("gaps.splits"), PUBLISHED.get(dataset, (1,))[0]))
     ]
 
-# %% ../../../nbs/results/accuracy/09_gaps.ipynb #33ce24ce
+# %% ../../../nbs/results/accuracy/09_gaps.ipynb #bf4df600
 def means(results: Results) -> pd.DataFrame:
     """Each table's means over its splits, and the best published figure."""
     found = results.rows.groupby("dataset", sort=False)[["ll", "gaussian_ll", "coverage90"]].mean()
@@ -100,9 +100,15 @@ def _draw(results: Results) -> Figure:
     found = means(results)
     figure, (left, right) = panels(1, 2, size=(4, 1.4 + 0.3 * len(found)), sharey=True)
     places = np.arange(len(found))
-    left.plot(found["ll"] - found["published"], places - 0.1, "D", color=BLUE, label="our distribution")
     left.plot(
-        found["gaussian_ll"] - found["published"], places + 0.1, "o", color=ORANGE, label="as one Gaussian"
+        found["ll"] - found["published"], places - 0.1, "D", color=BLUE, label="our predictive distribution"
+    )
+    left.plot(
+        found["gaussian_ll"] - found["published"],
+        places + 0.1,
+        "o",
+        color=ORANGE,
+        label="its Gaussian approximation",
     )
     left.axvline(0, color=BLACK, lw=0.9)
     left.set_xscale("symlog", linthresh=0.5)
@@ -122,7 +128,7 @@ def _draw(results: Results) -> Figure:
 
 def _finding(results: Results) -> str:
     found = means(results).dropna()
-    start = "In a hole between the rows, the log-likelihood beats the best published"
+    start = "With the middle third of one input held out, our log-likelihood beats the best published"
     return f"{start} one on {found.eval('ll > published').sum()} of {len(found)} tables."
 
 

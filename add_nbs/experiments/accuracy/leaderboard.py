@@ -100,7 +100,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
         ),
     }
 
-# %% ../../../nbs/results/accuracy/01_leaderboard.ipynb #e5b398a5
+# %% ../../../nbs/results/accuracy/01_leaderboard.ipynb #cd3da404
 TARGETS = dict(zip(ORDER, [0.55, 2.75, 0.42, 4.7, 0.63, 0.07, 4.0, 0.001, 4.2], strict=True))
 
 
@@ -136,7 +136,7 @@ def claims(results: Results) -> list[Verdict]:
 
 def _finding(results: Results) -> str:
     best = means(results, "rmse").idxmin(axis=1)
-    return f"The default estimator has the lowest test RMSE on {(best == 'bnn').sum()} of {len(best)} tables."
+    return f"BNNRegressor has the lowest mean test RMSE on {(best == 'bnn').sum()} of {len(best)} tables."
 
 
 LEADERBOARD = Experiment(

@@ -169,7 +169,7 @@ def _claims(results: Results) -> list[Verdict]:
     )
     return [*verdicts, Verdict(claim, rule, None, plus_minus(gain), [clearly_positive(gain)])]
 
-# %% ../../../nbs/sampling/11_posterior_check.ipynb #4fde441c
+# %% ../../../nbs/sampling/11_posterior_check.ipynb #b377add9
 def _tables(results: Results) -> dict[str, pd.DataFrame]:
     names = {"among": "band among the rows", "gap": "band in the gap", "coverage90": "coverage in the gap"}
     names |= {"ll": "log-likelihood in the gap", "rhat": "R-hat", "seconds": "seconds"}
@@ -180,6 +180,15 @@ def _tables(results: Results) -> dict[str, pd.DataFrame]:
     return {"Mean and standard error over the draws of the data": table.reset_index()}
 
 
+_TITLES = {
+    "factorised": "variational: horseshoe, factorised",
+    "structured": "variational: horseshoe, structured",
+    "ensemble": "variational: five ARD-ADD networks",
+    "mean field": "variational: the samplers' model",
+    "NUTS": "NUTS, an exact sampler",
+}
+
+
 def _draw(results: Results) -> Figure:
     methods = results.levels("method")
     figure, axes = panels(2, len(methods) // 2, size=(3.2, 2.5), sharex=True, sharey=True)
@@ -187,13 +196,17 @@ def _draw(results: Results) -> Figure:
         (low, middle, high), x, y = (
             results.stacked(name, method=method, split=0)[0] for name in ("band", "x", "y")
         )
-        ax.fill_between(_GRID, low, high, color=_METHODS[method][1], alpha=0.35, lw=0)
+        ax.fill_between(
+            _GRID, low, high, color=_METHODS[method][1], alpha=0.35, lw=0, label="90% of the functions"
+        )
         ax.plot(_GRID, middle, color=_METHODS[method][1])
         ax.plot(_GRID, _curve(_GRID), "--", color=BLACK, lw=0.9, label="the true curve")
         ax.plot(x, y, ".", color=BLACK, ms=3, label="training rows")
-        ax.set(title=method, xlim=(-2, 2), ylim=(-2.6, 2.6), xlabel="input", ylabel="output")
+        covered = results.values("coverage90", method=method).mean()
+        ax.set_title(f"{_TITLES.get(method, method)}\n{covered:.0%} covered in the gap")
+        ax.set(xlim=(-2, 2), ylim=(-2.6, 2.6), xlabel="input", ylabel="output")
         ax.label_outer()
-    legend_below(figure, axes[0, 0], 2)
+    legend_below(figure, axes[0, 0], 3)
     return figure
 
 

@@ -76,7 +76,7 @@ def _fits(profile: Profile) -> list[Fit]:
         if method != "gp" or n <= profile.count("sweep.gp_rows")
     ]
 
-# %% ../../../nbs/results/accuracy/10_rows_sweep.ipynb #4c7f34dc
+# %% ../../../nbs/results/accuracy/10_rows_sweep.ipynb #33d8f076
 MEASURES = {  # the title, and how a number is written
     "coverage_near": ("coverage of 90% intervals, among the rows", "{:.0%}"),
     "ll_near": ("log-likelihood, among the rows", "{:.2f}"),
@@ -124,6 +124,7 @@ def _draw(results: Results) -> Figure:
         ax.axhline(0.9, color="0.6", lw=0.8, zorder=0)
         ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes[1, 1].set_yscale("symlog", linthresh=1)
+    axes[1, 1].set_ylabel("(stretched axis)")
     for ax in axes[:, 2]:
         ax.set_yscale("log", base=2 if ax is axes[0, 2] else 10)
     for ax in (axes[1, 1], *axes[:, 2]):
@@ -137,7 +138,7 @@ def _draw(results: Results) -> Figure:
 
 def _finding(results: Results) -> str:
     near, hole = (means(results, name)["bnn"] for name in ("coverage_near", "coverage_hole"))
-    start = f"At every size, 90% intervals cover at least {near.min():.0%} among the rows,"
+    start = f"At every size, BNNRegressor's 90% intervals cover at least {near.min():.0%} among the rows,"
     return f"{start} and {hole.min():.0%} in a hole."
 
 

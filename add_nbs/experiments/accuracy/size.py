@@ -218,7 +218,7 @@ def _tables(results: Results) -> dict[str, pd.DataFrame]:
         for title, table in tables.items()
     }
 
-# %% ../../../nbs/results/accuracy/11_size.ipynb #683b10a4
+# %% ../../../nbs/results/accuracy/11_size.ipynb #50cdf46e
 CURVES = {
     "compact": ("compact, at tolerances 0.2, 0.05 and 0.01", BLUE, "D"),
     "pruned": ("magnitude pruning", ORANGE, "s"),
@@ -257,12 +257,9 @@ def _draw(results: Results) -> Figure:
 
 
 def _finding(results: Results) -> str:
-    right, cost = (
-        results.where(part="known")["right"],
-        on_tables(results).eval("score / model_score").median(),
-    )
-    start = f"The compact network has the known size in {right.sum()} of {len(right)} fits."
-    return f"{start} On the median real table its error is {cost:.2f} of the whole model's."
+    cost = on_tables(results).eval("score / model_score").median()
+    start = "The compact network grows with the task, until the model itself fails (top). On the median real table"
+    return f"{start} its error is {cost:.2f} times the whole model's, at the default tolerance of 0.05."
 
 
 SIZE = Experiment(

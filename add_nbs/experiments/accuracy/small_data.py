@@ -101,7 +101,7 @@ def _claims(results: Results) -> list[Verdict]:
     methods = results.levels("method")
     return [*(_calibrated(results, m) for m in methods), *(_beats(results, m) for m in methods[1:])]
 
-# %% ../../../nbs/results/accuracy/04_small_data.ipynb #4ae626be
+# %% ../../../nbs/results/accuracy/04_small_data.ipynb #e4587ac8
 def _tables(results: Results) -> dict[str, pd.DataFrame]:
     texts = {
         "Coverage of 90% intervals": ("coverage90", lambda v: f"{v.mean():.0%}"),
@@ -118,7 +118,10 @@ def _tables(results: Results) -> dict[str, pd.DataFrame]:
 
 
 def _draw(results: Results) -> Figure:
-    return draw_standings(lambda score: _means(results, score), _METHODS)
+    def named(problem: str) -> str:
+        return problem.replace("-", ", ") + " rows"
+
+    return draw_standings(lambda score: _means(results, score).rename(index=named), _METHODS)
 
 
 def _finding(results: Results) -> str:

@@ -24,8 +24,9 @@ from add_nbs.experiments.harness.verdicts import (
 )
 from ...style import BLACK, COLOURS, GREEN, GREY, ORANGE, label, panels
 
-# %% ../../../nbs/results/control/01_hs_rl.ipynb #621604f5
+# %% ../../../nbs/results/control/01_hs_rl.ipynb #1f6da82d
 _HORSESHOE = "regularized-horseshoe"
+_NAMES = {"true task": "no model: the true task", "sampler": "our sampled network"}
 _COLOURS = {"true task": BLACK, "gaussian": ORANGE, _HORSESHOE: COLOURS[_HORSESHOE], "sampler": GREEN}
 # For each task and number of hidden layers, the returns under the horseshoe and under the Gaussian prior.
 PUBLISHED = {
@@ -37,7 +38,7 @@ PUBLISHED = {
 def _methods(results: Results, task: str) -> dict[str, pd.DataFrame]:
     groups = results.where(task=task).groupby(["method", "width", "depth"], sort=False)
     return {
-        label(method) + (f" {depth}×{width}" if method in ("gaussian", _HORSESHOE) else ""): rows
+        _NAMES.get(method) or f"{label(method)} {depth}×{width}": rows
         for (method, width, depth), rows in groups
     }
 
@@ -75,8 +76,8 @@ def draw(results: Results) -> Figure:
     for (errors, returns, paths), task in zip(axes, PUBLISHED, strict=True):
         _draw_scores(errors, _methods(results, task), "draw_error")
         _draw_scores(returns, _methods(results, task), "return")
-        errors.set(xlim=0, xlabel="error of single draws of the next state", title=f"{task}: the model")
-        returns.set(yticklabels=[], xlabel="mean return on the true task", title=f"{task}: the policy")
+        errors.set(xlim=0, xlabel="error of single draws\nof the next state", title=f"{task}: the model")
+        returns.set(yticklabels=[], xlabel="mean return\non the true task", title=f"{task}: the policy")
         _draw_paths(paths, results, task)
     return figure
 
@@ -103,7 +104,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
     ]
     return {"Mean ± standard error over seeds": pd.DataFrame(table)}
 
-# %% ../../../nbs/results/control/01_hs_rl.ipynb #8e872071
+# %% ../../../nbs/results/control/01_hs_rl.ipynb #4b09d2f5
 MARGINS = {"map": 0.01, "acrobot": 0.1}
 
 
@@ -155,7 +156,7 @@ def _finding(results: Results) -> str:
     ]
     models, policies = (sum(gain.mean() > 0 for gain in a + b) for a, b in (cases[:2], cases[2:]))
     start = f"Of {len(cases[0] + cases[1])} cases, the horseshoe gives a better model"
-    return f"{start} than a Gaussian prior in {models}, and a better policy in {policies}."
+    return f"{start} than a Gaussian prior in {models}. Its mean return is higher in {policies}, but seeds vary widely."
 
 
 HS_RL = Experiment(
@@ -163,7 +164,7 @@ HS_RL = Experiment(
     "Horseshoe: reinforcement learning in a learned model",
     "On the map a point seeks a goal against the wind. The acrobot is a two-link pendulum to swing up. A model "
     "learns from a few of one agent's transitions, and is tested on others. A new agent practises in it, and its "
-    'total reward on the true task is its return. "True task" is the agent that practised there instead. The sampler '
+    "total reward on the true task is its return. One agent practises on the true task instead. Our sampler "
     "draws a small network for each coordinate. 2×100 means two hidden layers of 100 units, and a dot is one seed.",
     control_fits,
     draw,

@@ -48,7 +48,7 @@ def middle_size(results: Results) -> int:
     sizes = sorted(results.levels("rows"))
     return sizes[len(sizes) // 2]
 
-# %% ../../../nbs/results/depth/05_add_depth.ipynb #6f15f558
+# %% ../../../nbs/results/depth/05_add_depth.ipynb #4f718fcb
 def draw(results: Results) -> Figure:
     """One column for each target: the error at each depth of the search, and the depth that each method keeps."""
     targets, size = results.levels("dataset"), middle_size(results)
@@ -65,6 +65,7 @@ def draw(results: Results) -> Figure:
             )
             kept.scatter(share.index, [place] * len(share), 250 * share, color=BLUE if place == 1 else GREY)
         kept.set(xlabel="residual blocks", yticks=range(3), yticklabels=kinds.values(), ylim=(2.6, -0.6))
+        kept.set_xlim(-0.7, curves.shape[1] - 0.3)
     axes[0, 0].set(ylabel="test RMSE at each depth")
     axes[1, 0].set(ylabel="blocks kept\n(area: share of fits)")
     axes[0, 0].legend()

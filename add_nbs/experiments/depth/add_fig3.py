@@ -29,7 +29,7 @@ def fits(profile: Profile) -> list[Fit]:
     grid = product(profile.datasets("add.datasets"), profile.names("add.recipes", RECIPES), PRIORS)
     return [fit for dataset, recipe, prior in grid for fit in resnet_fits(profile, dataset, prior, recipe)]
 
-# %% ../../../nbs/results/depth/03_add_fig3.ipynb #5d320534
+# %% ../../../nbs/results/depth/03_add_fig3.ipynb #bfe4689b
 _TRAINED = {
     "as-written": "trained as written",
     "authors": "authors' later settings",
@@ -52,7 +52,11 @@ def draw(results: Results) -> Figure:
         ax.text(0.5, 0.5, "the whole block is dead" * int(live == 0), transform=ax.transAxes, ha="center")
         ax.label_outer()
     figure.colorbar(
-        image, ax=axes, shrink=0.7, label=rf"a weight's $\mu^2 + \sigma^2$ on {dataset} (white is dead)"
+        image,
+        ax=axes,
+        shrink=0.7,
+        label=rf"a weight's $\mu^2 + \sigma^2$ on {dataset} (white is dead)"
+        "\na row is live if its mean is above 0.0001",
     )
     return figure
 
@@ -63,7 +67,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
     table = cells.unstack(sort=False).reset_index().rename(columns=label)
     return {"Live rows of the block (mean of μ² + σ² above 0.0001), mean ± standard error over splits": table}
 
-# %% ../../../nbs/results/depth/03_add_fig3.ipynb #c9887fa0
+# %% ../../../nbs/results/depth/03_add_fig3.ipynb #fee4dba4
 def _claims_under(results: Results, recipe: str) -> list[Verdict]:
     datasets, width = results.levels("dataset"), results.provenance["settings"]["add.width"]
 
@@ -97,8 +101,8 @@ def _claims_under(results: Results, recipe: str) -> list[Verdict]:
 
 def _finding(results: Results) -> str:
     live = results.rows.groupby(["recipe", "dataset", "method"])["live_rows"].mean().unstack()
-    fewer = f"{(live['ard-add'] < live['ard']).sum()} of {len(live)} cases"
-    start = "ARD switches off rows, and ADD all of a block or none."
+    fewer = f"{(live['ard-add'] < live['ard']).sum()} of {len(live)} pairs of a data set (one is shown) and a recipe"
+    start = "ARD switches off single rows. ADD keeps all of a block or none."
     return f"{start} ARD-ADD keeps fewer rows than ARD in {fewer}."
 
 

@@ -18,7 +18,7 @@ from ..harness.verdicts import Verdict
 from ...priors.hyperpriors import HYPERPRIORS
 from ...style import BLUE, COLOURS, RED, label, panels
 
-# %% ../../../nbs/results/depth/01_add_figures_1_2.ipynb #1eacc58f
+# %% ../../../nbs/results/depth/01_add_figures_1_2.ipynb #903a4219
 def matrix_shape(job: Job) -> list[Outcome]:
     """A schematic has nothing to compute. Its one row holds the size of the matrix that it shows."""
     return [Outcome({"n_in": 4, "n_out": 5}, {})]
@@ -50,7 +50,9 @@ ADD_FIG1 = Experiment(
     "One weight matrix. ARD ties the variances within each row, ADD ties them all, and ARD-ADD multiplies the two.",
     lambda profile: [Fit(matrix_shape, {"part": "matrix"}, {})],
     draw_groups,
-    finding=lambda results: "ARD can switch off one unit, and ADD a whole layer.",
+    finding=lambda results: (
+        "The ARD prior can switch off one unit. The ADD prior can switch off a whole layer."
+    ),
 )
 
 # %% ../../../nbs/results/depth/01_add_figures_1_2.ipynb #73f7f564

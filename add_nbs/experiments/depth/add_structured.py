@@ -166,7 +166,8 @@ def claims(results: Results) -> list[Verdict]:
         better("The correlations raise the test log-likelihood", "ll", rival="uncorrelated"),
     ]
 
-# %% ../../../nbs/results/depth/07_add_structured.ipynb #71dbaadd
+# %% ../../../nbs/results/depth/07_add_structured.ipynb #05178337
+_WORDS = {"uncorrelated": "matrix normal, correlations held at zero"}
 _PAIRED = {
     "elbo": "ELBO minus factorised (nats)\nright is better",
     "rmse": "test RMSE, % above factorised\nleft is better",
@@ -200,13 +201,13 @@ def draw(results: Results) -> Figure:
                 )
                 y = np.arange(len(cases)) + 0.24 * shift
                 ax.plot(points.to_numpy(), y, ".", ms=2.5, color=colour, alpha=0.45)
-                look = dict(fmt=marker, ms=4.5, color=colour, label=posterior)
+                look = dict(fmt=marker, ms=4.5, color=colour, label=_WORDS.get(posterior, posterior))
                 ax.errorbar(points.mean(axis=1), y, xerr=2 * points.sem(axis=1), **look)
         ax.set(xlabel=name, yticks=range(len(cases)), yticklabels=list(cases), ylim=(len(cases) - 0.5, -0.5))
     axes[1, 0].axvline(0.9, color=BLACK, lw=0.8, ls=":", zorder=0)
     axes[1, 1].set_xticks(range(results.provenance["settings"]["structured.depth"]))
     axes[1, 2].set_xlim(left=0)
-    legend_below(figure, axes[1, 0], 3)
+    legend_below(figure, axes[1, 0], 3, title="a dot is one split, and a bar the mean ± 2 standard errors")
     return figure
 
 

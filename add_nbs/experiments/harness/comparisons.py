@@ -95,7 +95,7 @@ class Comparison:
         legend_below(figure, axes[0], 2)
         return figure
 
-# %% ../../../nbs/experiments/harness/08_comparisons.ipynb #0757a8dd
+# %% ../../../nbs/experiments/harness/08_comparisons.ipynb #039d6ee7
 def draw_standings(means: Callable[[str], pd.DataFrame], methods: Mapping[str, Any]) -> Figure:
     """`means(score)` has a column for each method. `methods` gives its name, colour and marker."""
     rmse, ll, coverage = map(means, ("rmse", "ll", "coverage90"))
@@ -113,6 +113,7 @@ def draw_standings(means: Callable[[str], pd.DataFrame], methods: Mapping[str, A
         ax.xaxis.set_major_formatter(form)
     axes[0].set(title="test RMSE", xlabel="times the lowest (log axis)", ylim=(len(ll) - 0.5, -0.5))
     axes[1].set(title="test log-likelihood", xlabel="nats below the highest (stretched axis)", xlim=-0.02)
+    axes[1].set_xlim(right=1.4 * axes[1].get_xlim()[1])
     axes[2].set(title="coverage of 90% intervals", xlabel="share of test rows")
     axes[2].axvline(0.9, color="0.3", lw=0.8, zorder=1)
     axes[0].set_yticks(range(len(ll)), ll.index)

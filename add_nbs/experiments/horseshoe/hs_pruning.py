@@ -45,15 +45,18 @@ def after_pruning(results: Results) -> Results:
     scores = {score: rows[f"{score}_pruned"].fillna(rows[score]) for score in ("rmse", "ll")}
     return Results(rows.assign(**scores))
 
-# %% ../../../nbs/results/horseshoe/10_hs_pruning.ipynb #acffef46
+# %% ../../../nbs/results/horseshoe/10_hs_pruning.ipynb #5cb031fc
 def draw(results: Results) -> Figure:
     """Above: what the rule removes, and what that costs. Below: the two approaches."""
     figure, axes = panels(2, 2, size=(4.4, 3.3), sharey=True)
     dots: dict[str, Any] = dict(y="dataset", size=4, alpha=0.7, jitter=False)
-    sns.stripplot(horseshoes(results), x="kept", color=BLUE, ax=axes[0, 0], **dots)
-    axes[0, 0].set(xlabel="units kept (%), one dot per split", xlim=(0, None), title="horseshoe: size")
+    sns.stripplot(horseshoes(results), x="units", color=BLUE, ax=axes[0, 0], **dots)
+    axes[0, 0].set(xlabel="units kept (dots: splits; bar: mean)", xlim=(0, None), title="horseshoe: size")
     sns.stripplot(horseshoes(results), x="change", color=BLUE, ax=axes[0, 1], **dots)
     axes[0, 1].axvline(0, color=BLACK, lw=0.8)
+    means = horseshoes(results).groupby("dataset", sort=False)[["units", "change"]].mean()
+    for ax, (_, mean) in zip(axes[0], means.items(), strict=True):
+        ax.plot(mean, range(len(mean)), "|", color=BLACK, ms=12, mew=2)
     axes[0, 1].set(xlabel="change in test RMSE on pruning (%)", title="horseshoe: error")
     named = results.rows.replace({"method": {labels["method"]: name for name, labels in METHODS.items()}})
     sns.stripplot(

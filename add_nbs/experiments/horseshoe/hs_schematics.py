@@ -50,7 +50,7 @@ def claims(results: Results) -> list[Verdict]:
     ours = "; ".join(f"{width} units {plus_minus(size)}" for width, size in sizes.items())
     return [Verdict(claim, rule, "stated", ours, [size.mean() > 0.1 for size in sizes.values()])]
 
-# %% ../../../nbs/results/horseshoe/05_hs_schematics.ipynb #c0a75105
+# %% ../../../nbs/results/horseshoe/05_hs_schematics.ipynb #553109c1
 def _groups(ax: Axes) -> None:
     inputs, node = [0.6, 1.5, 2.4], dict(s=420, ec="k", zorder=3)
     for k, (colour, width) in enumerate([(BLUE, 3.2), (ORANGE, 1.6), (GREY, 0.7), (GREEN, 2.4)]):
@@ -63,7 +63,11 @@ def _groups(ax: Axes) -> None:
     ax.scatter([0] * 3, inputs, fc="w", **node)  # type: ignore[arg-type]
     for y, name in zip(inputs, ["$x_1$", "$x_2$", "$1$"], strict=True):
         ax.text(0, y, name, ha="center", va="center", size=11)
-    ax.set(xlim=(-0.4, 4.6), ylim=(3.5, -0.5), title="(a) one scale for all the weights into a unit")
+    ax.set(
+        xlim=(-0.4, 4.6),
+        ylim=(3.5, -0.5),
+        title=r"(a) a unit's scale: its own $\tau_k$ times the layer's $\upsilon$",
+    )
 
 
 def _blocks(ax: Axes) -> None:
@@ -75,7 +79,7 @@ def _blocks(ax: Axes) -> None:
         cell(k, i, *((SKY, rf"$\beta_{{{i + 1}{k + 1}}}$") if i < 3 else (ORANGE, rf"$\ln\tau_{k + 1}$")))
         cell(5.2 + k, i, [SKY, PURPLE, ORANGE][(i == 3) + (k == 3)])
     ax.text(2, 4.3, "$B$: a column\nfor each unit", ha="center", va="top")
-    ax.text(7.2, 4.3, "$U = hh^\\top + \\Psi$: pink ties\nweights to their scale", ha="center", va="top")
+    ax.text(7.2, 4.3, "$U$: a column's covariance.\nPink ties weights to scale", ha="center", va="top")
     ax.set(xlim=(-0.1, 9.6), ylim=(5.6, -0.2), aspect="equal", title="(b) the structured posterior")
 
 
@@ -101,7 +105,7 @@ def draw(results: Results) -> Figure:
 def _finding(results: Results) -> str:
     most = results.rows.groupby("width")["correlation"].mean().max()
     start = "The structured posterior can tie a unit's weights to its scale."
-    return f"{start} The mean correlation that it learns is at most {most:.2f}."
+    return f"{start} Averaged over data sets, the correlation that it learns is at most {most:.2f}."
 
 
 HS_SCHEMATICS = Experiment(

@@ -83,7 +83,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
         "Test log-likelihood": table(lambda d, m: with_error(results.values("ll", dataset=d, **MODELS[m]))),
     }
 
-# %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #1daff8a2
+# %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #ebc9f9fd
 def claims(results: Results) -> list[Verdict]:
     """The three claims, and the control."""
     logs = {d: {model: shrinkage(results, d, model) for model in MODELS} for d in results.levels("dataset")}
@@ -107,7 +107,7 @@ def claims(results: Results) -> list[Verdict]:
 
 def _finding(results: Results) -> str:
     harder = claims(results)[0].checks
-    start = "The structured posterior shrinks idle units harder than"
+    start = "As the authors train it, the structured posterior shrinks idle units harder than"
     return f"{start} the factorised one on {sum(harder)} of {len(harder)} tables."
 
 

@@ -126,12 +126,12 @@ def claims(results: Results) -> list[Verdict]:
     verdicts = [_above(started_at(results, LOW), *comparison) for comparison in COMPARISONS]
     return [*verdicts, _target(results, LOW), _target(results, HIGH)]
 
-# %% ../../../nbs/results/horseshoe/06_hs_toy.ipynb #c645832d
+# %% ../../../nbs/results/horseshoe/06_hs_toy.ipynb #37794f6f
 NAMES = {
     "gaussian": "Gaussian prior",
     "factorised": "horseshoe, factorised",
     "structured": "horseshoe, structured",
-    "structured-no-ball": "structured, no unit ball",
+    "structured-no-ball": "structured, covariance free",
 }
 
 
@@ -159,7 +159,9 @@ def draw(results: Results) -> Figure:
             else "every unit is off"
         )
         axes[i, j].set(title=f"{n} rows: {state}")
-        axes[i, j].set(ylabel=NAMES[method] * (j == 0), xlabel="$x$" * (i == len(METHODS) - 1))
+        axes[i, j].set(
+            ylabel=NAMES[method].replace(", ", ",\n") * (j == 0), xlabel="$x$" * (i == len(METHODS) - 1)
+        )
         if method != "gaussian":
             axes[i, j].set(ylim=(-3, 3))
     legend_below(figure, axes[0, 0], 5)
@@ -168,9 +170,9 @@ def draw(results: Results) -> Figure:
 
 def _finding(results: Results) -> str:
     rows, width = max(results.levels("rows")), results.levels("width")[0]
-    kept = results.values("kept", method="structured", rows=rows, start=LOW).median()
+    kept = results.values("kept", method="structured", rows=rows, start=LOW)[0]
     start = f"With {width:,} units, a Gaussian prior drowns the sine wave (mind its axis)."
-    return f"{start} From {rows} rows the horseshoe keeps {kept:g} of them, on the median draw."
+    return f"{start} From {rows} rows the structured horseshoe fits it with {kept:g} of them."
 
 
 HS_TOY = Experiment(

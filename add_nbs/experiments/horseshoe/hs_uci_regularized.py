@@ -14,7 +14,7 @@ from ..harness.settings import Profile
 from ..harness.verdicts import Verdict, by_the_mean
 from .fits import horseshoe_fits
 
-# %% ../../../nbs/results/horseshoe/07_hs_uci_regularized.ipynb #ef833da5
+# %% ../../../nbs/results/horseshoe/07_hs_uci_regularized.ipynb #a1746035
 METHODS = {"regularised": {"method": "regularized-horseshoe"}, "plain": {"method": "horseshoe"}}
 SMALLER = ("yacht", "boston", "energy", "concrete", "wine")
 
@@ -42,10 +42,9 @@ def draw(results: Results) -> Figure:
 
 def _finding(results: Results) -> str:
     verdict = claims(results)[0]
-    wins = f"{sum(verdict.checks)} of the {len(verdict.checks)} smaller tables"
-    return (
-        f"Regularising the horseshoe lowers the RMSE on {wins}, and beyond the noise on {sum(verdict.clear)}."
-    )
+    wins = f"{sum(verdict.checks)} of the {len(verdict.checks)} smallest tables (the top rows)"
+    clear = f"{sum(verdict.clear) or 'None'} of those gains reach two standard errors."
+    return f"Regularising the horseshoe lowers the mean RMSE on {wins}. {clear}"
 
 
 HS_UCI_REGULARIZED = Experiment(

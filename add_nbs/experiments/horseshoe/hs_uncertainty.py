@@ -116,7 +116,7 @@ def claims(results: Results) -> list[Verdict]:
         ),
     ]
 
-# %% ../../../nbs/results/horseshoe/03_hs_uncertainty.ipynb #5e0d0c25
+# %% ../../../nbs/results/horseshoe/03_hs_uncertainty.ipynb #1bb23cd5
 def _sketch(ax: Axes) -> None:
     """A small network, with a made-up density on each edge."""
     layers = [[(0.0, 1.0)], [(2.0, y) for y in (0.0, 1.0, 2.0)], [(4.0, 1.0)]]
@@ -140,9 +140,15 @@ def draw(results: Results) -> Figure:
     _sketch(sketch)
     for name, look in {"system": dict(color="0.75", ms=8), "network": dict(color=BLUE, ms=2.5)}.items():
         values = results.stacked(name, part="random", split=0)[0]
-        random.plot(np.tile(GRID[INSIDE], len(values)), values.ravel(), ".", label=name, **look)
-    random.set(xlabel="$x$", ylabel="$f(x, z)$", title="(b) a random function")
-    random.legend(loc="lower left", frameon=True)
+        random.plot(
+            np.tile(GRID[INSIDE], len(values)),
+            values.ravel(),
+            ".",
+            label=name.replace("system", "the truth"),
+            **look,
+        )
+    random.set(xlabel="$x$", ylabel="$f(x, z)$", title="(b) a function of $x$ and a random input $z$")
+    random.legend(loc="upper left", frameon=True)
     after.sharey(before)
     draw_band(before, results, BLUE, part="fixed")
     draw_band(after, results, BLUE, "after_", part="fixed")
@@ -160,7 +166,7 @@ def _finding(results: Results) -> str:
     beyond, gap = (
         results.where(part="fixed").eval(f"std_{place} / std_near").mean() for place in ("beyond", "gap")
     )
-    start = f"A Bayesian network's band is {beyond:.1f} times as wide"
+    start = f"In (c), the function's band is {beyond:.1f} times as wide"
     return f"{start} beyond its data as near them, and {gap:.1f} times in a gap."
 
 

@@ -107,7 +107,7 @@ HS_VMG = Experiment(
     finding=_finding_vmg,
 )
 
-# %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #dc90a0c7
+# %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #4c347aff
 def small_data_claims(results: Results) -> list[Verdict]:
     """One check for each table, for each score."""
     claim, gains = (
@@ -118,9 +118,8 @@ def small_data_claims(results: Results) -> list[Verdict]:
 
 
 def _finding_small_data(results: Results) -> str:
-    wins = Comparison(results, METHODS).wins("ll")
-    start = "From a tenth of the rows,"
-    return f"{start} the horseshoe has a higher mean log-likelihood than its rival (VMG) on {wins}."
+    found = Comparison(results, METHODS).summary("ll")
+    return f"From a tenth of the rows, the horseshoe's log-likelihood against its rival's (VMG) is {found}."
 
 
 HS_SMALL_DATA = Experiment(

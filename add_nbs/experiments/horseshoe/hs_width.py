@@ -116,7 +116,7 @@ def claims(results: Results) -> list[Verdict]:
     shares = f"{spare:.0%} of the units, {share:.0%} of the variance"
     return [*verdicts, Verdict(claim, "both shares above half", None, shares, [spare > 0.5, share > 0.5])]
 
-# %% ../../../nbs/results/horseshoe/04_hs_width.ipynb #2b1eecf6
+# %% ../../../nbs/results/horseshoe/04_hs_width.ipynb #a7a4a26e
 def tables(results: Results) -> dict[str, pd.DataFrame]:
     """The numbers of each width and start."""
     names = {"band": "band", "error": "RMSE against sin x", "ll": "test log-likelihood"}
@@ -154,10 +154,8 @@ def draw(results: Results) -> Figure:
 
 def _finding(results: Results) -> str:
     band = results.where(rows=max(SIZES)).groupby("width")["band"].mean()
-    start = f"Under a Gaussian prior, {band.index[-1]:,} units give a band"
-    return (
-        f"{start} {band.iloc[-1] / band.iloc[0]:.0f} times as wide as {band.index[0]} do, on the same rows."
-    )
+    start = f"Under a Gaussian prior, {band.index[-1]:,} units give a band (with the noise)"
+    return f"{start} {band.iloc[-1] / band.iloc[0]:.0f} times as wide as {band.index[0]} do, on {max(SIZES)} rows."
 
 
 HS_WIDTH = Experiment(

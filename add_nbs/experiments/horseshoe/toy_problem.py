@@ -127,7 +127,7 @@ def toy_fits(profile: Profile, task: Callable[[Job], list[Outcome]], **labels: A
         Fit(task, labels | {"split": split}, settings, ("split", "start"), kernel=True) for split in splits
     ]
 
-# %% ../../../nbs/results/horseshoe/02_toy_problem.ipynb #8e56b73a
+# %% ../../../nbs/results/horseshoe/02_toy_problem.ipynb #bc0a01e4
 BAND_KEY = (
     "The line is the mean and the dashes are sin x. The dark band is two standard deviations of the function, "
     "and the pale band adds the noise."
@@ -138,7 +138,7 @@ def draw_band(ax: Axes, results: Results, colour: str, prefix: str = "", **label
     """The fit with these labels on the first draw of the data. `prefix` starts the names of its numbers."""
     x, y, mean, std = (results.stacked(prefix + a, split=0, **labels)[0] for a in ("x", "y", "mean", "std"))
     noisy = np.hypot(std, results.values(prefix + "noise", **labels)[0])
-    for spread, alpha, name in [(noisy, 0.2, "±2 sd, with the noise"), (std, 0.3, "±2 sd of the function")]:
+    for spread, alpha, name in [(noisy, 0.15, "±2 sd, with the noise"), (std, 0.45, "±2 sd of the function")]:
         ax.fill_between(
             GRID, mean - 2 * spread, mean + 2 * spread, color=colour, alpha=alpha, lw=0, label=name
         )

@@ -37,7 +37,7 @@ def _names(records: Records) -> list[str]:
 def _starred(name: str, records: Records) -> str:
     return name + " †" * any("note" in r for r in records if name_of(r) == name)
 
-# %% ../../../nbs/experiments/speed/08_page.ipynb #c72501ee
+# %% ../../../nbs/experiments/speed/08_page.ipynb #f29e319a
 def draw(records: Records) -> Figure:
     """The time of a step, for each engine and case."""
     names, sizes = _names(records), list(dict.fromkeys(case_of(r)._replace(models=1) for r in records))
@@ -53,8 +53,16 @@ def draw(records: Records) -> Figure:
                 x = [r["us_per_model_step"] for r in shown]
                 y = [names.index(name_of(r)) + shift for r in shown]
                 axes.plot(x, y, marker, color=colour, label=f"{models} model{'s' * (models > 1)}")
+            if case.prior == HORSESHOE:
+                axes.text(0.97, 0.35, "no peer was timed", transform=axes.transAxes, ha="right", color="0.4")
             for floor in (r["floor_us"] for r in records if case_of(r) == case and "floor_us" in r):
-                axes.axvline(floor, color=BLACK, linestyle="--", linewidth=1, label="floor of one core")
+                axes.axvline(
+                    floor,
+                    color=BLACK,
+                    linestyle="--",
+                    linewidth=1,
+                    label="the least that one core's peak rate allows",
+                )
             axes.set(title=f"{_network(case)}, width {case.width}, batch {case.batch}", xscale="log")
             axes.set_yticks(range(len(names)), [_starred(name, records) for name in names])
             axes.set(ylim=(len(names) - 0.5, -0.5), xlabel="µs per model and step")
