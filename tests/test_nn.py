@@ -77,7 +77,9 @@ def test_every_prior_keeps_the_function_and_trains_in_every_precision(prior, dty
     assert_close(quiet(net, x), plain(x))
     assert net(x).dtype == dtype and not torch.equal(net(x), net(x))
     a_few_steps(net, x)
-    assert all(p.grad.isfinite().all() and p.dtype == dtype for p in net.parameters())
+    for name, p in net.named_parameters():
+        own = torch.promote_types(dtype, torch.float32) if "logvar" in name or "scales" in name else dtype
+        assert p.grad.isfinite().all() and p.dtype == own
     assert [len(v) for v in nn.scales(net).values()] == [2, 4, 4, 6, 4, 6, 4]
     assert all((v > 0).all() and v.isfinite().all() for v in nn.scales(net).values())
 
@@ -312,3 +314,20 @@ def test_draws_of_a_module_with_two_outputs_name_the_cure():
     net = nn.bayesify(tn.Sequential(tn.Linear(3, 2), tn.GRU(2, 2)), "ard")
     with pytest.raises(UserError, match="one_draw"):
         nn.draws(net, torch.ones(4, 3))
+
+
+@pytest.mark.parametrize("prior", ["ard", "horseshoe"])
+@pytest.mark.parametrize("cast_first", [True, False])
+def test_the_variances_learn_in_half_precision(prior, cast_first):
+    layer, x = torch.nn.Linear(4, 2), torch.ones(8, 4, dtype=torch.bfloat16)
+    net = nn.bayesify(layer.bfloat16(), prior) if cast_first else nn.bayesify(layer, prior).bfloat16()
+    before, optimiser = net.logvar.detach().clone(), torch.optim.Adam(net.parameters())
+    (net(x).float().square().mean() + nn.kl(net)).backward()
+    optimiser.step()
+    assert net(x).dtype == torch.bfloat16 and (net.logvar != before).all()
+
+
+def test_a_compiled_module_loses_its_dead_units():
+    net = nn.bayesify(torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1)))
+    net[2].weight.data[:] = (torch.arange(8) < 3).float()
+    assert len(nn.remove_dead(torch.compile(net, backend="eager"), torch.randn(32, 4))[0].weight) == 3

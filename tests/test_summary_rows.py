@@ -158,3 +158,20 @@ def test_a_coincidence_that_the_total_counts_stays():
 
 def test_round_doses_are_no_better_evidence_than_small_ones():
     assert not np.any(find_summaries(pd.DataFrame({"dose": [100, 200, 300, 400, 1000]})))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_answer_n_does_not_hide_an_average(seed):
+    rows = houses(30, seed).assign(sold=np.where(np.arange(30) % 5 == seed, "N", "Y"))
+    assert np.flatnonzero(
+        find_summaries(pd.concat([rows, summary(rows, "Average", "mean")])).found
+    ).tolist() == [30]
+
+
+def test_proportional_columns_are_one_piece_of_evidence():
+    hours = pd.Series([3, 4, 7, 14, 2, 9, 1, 5, 6, 11, 8, 2])
+    rows = pd.DataFrame({"cost": 42.5 * hours, "billed": (85.37 * 1.19 * hours).round(2), "hours": hours})
+    assert not np.any(find_summaries(rows))
+    for added in (["billed"], ["cost", "billed", "hours"]):
+        skipped, asked = find_summaries(pd.concat([rows, rows[added].sum().to_frame().T]))
+        assert np.flatnonzero(skipped | asked).tolist() == [12]

@@ -31,7 +31,7 @@ class Branch:
     layers: list["BayesLayer"]
     name: str | None = None
 
-# %% ../../nbs/converted/02_layers.ipynb #313c8564
+# %% ../../nbs/converted/02_layers.ipynb #13b9b88a
 class BayesLayer(Layer):
     """What a linear or convolutional layer needs to have a posterior. The arguments are those of `bayesify`."""
 
@@ -59,14 +59,22 @@ class BayesLayer(Layer):
         require_choice("prior", prior, LAYER_PRIORS)
         n_in, usual = self.by_input(self.weight).shape[2] * self.groups, 2 / self.fan_in()
         require_positive("base_variance", s0 := usual if base_variance is None else base_variance)
-        self.logvar = nn.Parameter(torch.full_like(self.weight, math.log(usual / 2000)))
+        self.logvar = nn.Parameter(torch.full_like(precise(self.weight), math.log(usual / 2000)))
         self.scales: EMScales | HorseshoeScales = (
             EMScales(n_in, prior, as_hyperprior(hyperprior), s0)
             if prior in PRIORS
-            else HorseshoeScales(n_in, prior, s0, self.weight.dtype)
+            else HorseshoeScales(n_in, prior, s0, self.logvar.dtype)
         )
-        self.scales.to(self.weight.device, self.weight.dtype).train(self.training)
+        self.scales.to(self.logvar).train(self.training)
         self.branch = Branch([self])
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """As `to` does, but the variances stay in single precision: in half, an optimiser's step would not move them."""
+        super()._apply(fn, recurse)
+        if self.logvar.dtype != precise(self.logvar).dtype:
+            self.logvar.grad, self.logvar.data = None, precise(self.logvar.data)
+            self.scales.float()
+        return self
 
     def fan_in(self) -> int:
         """The number of weights in one output's sum."""
@@ -94,12 +102,12 @@ class BayesLayer(Layer):
     def moments(self, scale_noise: list[Any]) -> tuple[Tensor, Tensor]:
         """The mean and the standard deviation of each weight, given the noise of the scales."""
         mean: Tensor = self.weight
-        sd = (self.logvar / 2).exp()
+        sd = (self.logvar / 2).exp().to(mean.dtype)
         if "mask" in self._buffers:  # it had been pruned
             mean, sd = mean * self.get_buffer("mask"), sd * self.get_buffer("mask")
         if isinstance(self.scales, EMScales):
             return mean, sd
-        factor = (self.scales.scale(scale_noise).to(mean) / self.scales.start).view(self.groups, 1, -1, 1)
+        factor = (self.scales.scale(scale_noise) / self.scales.start).to(mean).view(self.groups, 1, -1, 1)
         return (self.by_input(mean) * factor).view_as(mean), (self.by_input(sd) * factor).view_as(mean)
 
     def mean(self) -> Tensor:

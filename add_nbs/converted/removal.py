@@ -115,7 +115,7 @@ def _without_end(net: Net, name: str, x: Any) -> Net:
         layer.branch.layers = [other for other in layer.branch.layers if other in left]
     return net
 
-# %% ../../nbs/converted/09_removal.ipynb #e61a19e8
+# %% ../../nbs/converted/09_removal.ipynb #e9827ad1
 def _owner(name: str) -> str:
     return f".{name}".partition(".posteriors.")[0][1:]
 
@@ -135,7 +135,11 @@ def _as_constant(net: nn.Module, smaller: Net, name: str, end: str, x: Any) -> N
 
 def without_branch(net: Net, name: str, x: Any) -> Net:
     """A copy of `net` in which a branch, dead or not, is replaced by its mean output on the batch `x`."""
-    require_choice("name", name, list(branches_off(net)))
+    if not (known := branches_off(net)):
+        raise UserError(
+            'This module has no known branch. Convert it under "add" or "ard-add", or give `branches`.'
+        )
+    require_choice("name", name, list(known))
     names = {layer: own for own, layer in bayes_layers(net).items()}
     branch = next(layer.branch for layer in names if layer.branch.name == name)
     smaller = _without_end(net, end := _owner(names[branch.layers[-1]]), x)
@@ -306,7 +310,7 @@ def _without_channels(
                     setattr(parent, count, int(keep.sum()) // (1 if count == "all_head_size" else size))
     return net
 
-# %% ../../nbs/converted/09_removal.ipynb #2b417393
+# %% ../../nbs/converted/09_removal.ipynb #025f1002
 class _Judge:
     def __init__(self, net: nn.Module, x: Any, tolerance: float) -> None:
         self.x, self.before, self.tolerance = x, _outputs(net, x), tolerance
@@ -381,6 +385,7 @@ def remove_dead(net: Net, x: Any, tolerance: float = 0.05) -> Net:
     `x` is a batch of typical inputs: a tensor, or a tuple or a dict of arguments. On it, the root mean square change of
     each output stays within `tolerance` times its standard deviation over the rows. What is off and must stay is logged.
     """
+    net = getattr(net, "_orig_mod", net)  # within torch.compile's wrapper
     judge, kept, log = _Judge(net, x, tolerance), dict[str, str](), logging.getLogger("add_nbs")
     small = _remove_branches(copy.deepcopy(net), judge, kept)
     try:

@@ -33,14 +33,15 @@ def memory_limit() -> float:
             limits.append(int(Path(name).read_text()))
     return min(limit for limit in limits if limit > 0)
 
-# %% ../../nbs/estimator/32_memory.ipynb #1f6117e2
+# %% ../../nbs/estimator/32_memory.ipynb #f7cfba6f
 def require_memory(n_in: int, width: int, depth: int, chains: int = 0, device: str = "cpu") -> None:
     """Refuse a network that cannot be trained in this process's memory, or sampled by so many `chains`."""
     weights = width * (n_in + width * (depth - 1) + 1)
     to_train = weights * (40 if device == "cpu" else 8) + 4 * 4 * 4096 * width
     needed = weights * (12 + 24 * chains) + 10_000 * chains if chains else to_train
     if needed > (limit := memory_limit()):
+        inputs = f" on {n_in:,} inputs" * (n_in > 1)
         raise TooLargeError(
-            f"Not enough memory: a network of width {width:,} and depth {depth:,} on {n_in:,} inputs needs at least "
+            f"Not enough memory: a network of width {width:,} and depth {depth:,}{inputs} needs at least "
             f"{needed / 1e9:,.1f} GB, and the limit here is {limit / 1e9:,.1f} GB. Lower the width, depth or members."
         )

@@ -25,16 +25,16 @@ from .text import MISSING_VALUE, NUMBER
 from .unpacking import file_format
 from .workbooks import workbook_rows
 
-# %% ../../nbs/tables/03_layout.ipynb #e6960e73
+# %% ../../nbs/tables/03_layout.ipynb #91149a0b
 def _filled(row: Sequence[Any]) -> set[int]:
     return {position for position, cell in enumerate(row) if str(cell).strip()}
 
 
 def _says_nothing(row: Sequence[Any]) -> bool:
     """Whether a row is empty, or is a ruled line, as under the header of a table in Markdown."""
-    if str(row[0]).strip(" \t\xa0\x1a-+=:"):
+    if str(row[0]).strip(" \t\xa0\x1a-+=:_─"):
         return False
-    return bool(re.fullmatch(r"[\s\x1a|]*|(?=.*[-=]{3})[-+=:|\s]*", "|".join(map(str, row))))
+    return bool(re.fullmatch(r"[\s\x1a|]*|(?=.*[-=_─]{3})[-+=:_─|\s]*", "|".join(map(str, row))))
 
 
 def _looks_like_data(row: Sequence[Any], expected: Sequence[str]) -> bool:

@@ -50,7 +50,7 @@ def _numbers_and_texts(cells: pd.DataFrame, first: Sequence[str], decimal: str) 
     x = np.reshape(numbers[:8], (-1, len(cells))).T
     return np.where(abs(x) < 1e100, x, np.nan), texts
 
-# %% ../../nbs/tables/11_summary_rows.ipynb #d5636d42
+# %% ../../nbs/tables/11_summary_rows.ipynb #7394b809
 def _rounding(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """How far rounding may have moved each cell, and each column's grid: 100 for doses of 100, 200 and 500."""
     place = np.full(x.shape, 1e-6)
@@ -75,15 +75,28 @@ def _digits(x: np.ndarray, width: np.ndarray) -> np.ndarray:
 SURE, LIKELY = 4, 3  # digits of evidence
 
 
-def _evidence(agree: np.ndarray, x: np.ndarray, digits: np.ndarray) -> np.ndarray:
-    return (digits * agree).sum(-1) - agree.sum(-1) * np.log10(1 + (~agree & ~np.isnan(x)).sum(-1))
+def _free(x: np.ndarray, grid: np.ndarray) -> np.ndarray:
+    """The columns that are no linear function of coarser ones, as a cost is of whole hours."""
+    gaps, free = np.isnan(x[:200]).sum(1), np.zeros(x.shape[1], bool)
+    x = np.nan_to_num(x[:200][gaps <= np.median(gaps)]) / grid
+    for j in np.argsort(abs(x).max(0), kind="stable"):
+        rest = x[:, j] - x[:, free] @ np.linalg.lstsq(x[:, free], x[:, j])[0]
+        free[j] = abs(rest).mean() > 0.01 * np.median(abs(x[:, j]))
+    return free
 
-# %% ../../nbs/tables/11_summary_rows.ipynb #5574bf1c
+
+def _evidence(agree: np.ndarray, x: np.ndarray, digits: np.ndarray, free: np.ndarray) -> np.ndarray:
+    each = agree * (digits - np.log10(1 + (~agree & ~np.isnan(x)).sum(-1, keepdims=True)))
+    return np.where((agree & free).any(-1), each @ free, each.max(-1))
+
+# %% ../../nbs/tables/11_summary_rows.ipynb #dbf98101
 def _tally(x: np.ndarray) -> np.ndarray:
     return np.stack([terms := np.nan_to_num(x), terms != 0], 1)
 
 
-def _sums(x: np.ndarray, slack: np.ndarray, digits: np.ndarray, labelled: np.ndarray) -> np.ndarray:
+def _sums(
+    x: np.ndarray, slack: np.ndarray, digits: np.ndarray, free: np.ndarray, labelled: np.ndarray
+) -> np.ndarray:
     """The evidence that each row is a sum of rows above it, or 0."""
     found, at, size, expected = np.zeros(len(x)), 0, 16, labelled | (np.arange(len(x)) == len(x) - 1)
     doubles = np.isclose(x, 2 * np.roll(x, 1, 0), 1e-3, 0) & np.isclose(x, 4 * np.roll(x, 2, 0), 1e-3, 0)
@@ -95,7 +108,7 @@ def _sums(x: np.ndarray, slack: np.ndarray, digits: np.ndarray, labelled: np.nda
         sums, counts = (before[:-1] - np.array([marks[s] for s in starts])[:, None]).transpose(3, 2, 0, 1, 4)
         enough = counts >= np.where(labelled[rows, None] | (len(marks) > 2), 1, 3)
         agree = (abs(x[rows] - sums) <= slack[rows]) & enough & ~doubles[rows]
-        without, with_finds = _evidence(agree, x[rows], digits[rows])  # each is (starts, rows)
+        without, with_finds = _evidence(agree, x[rows], digits[rows], free)  # each is (starts, rows)
         own = np.maximum(without, with_finds).max(0)
         own -= np.log10(np.arange(at, at + len(terms)) + 1 - starts[-1]) * ~expected[rows]
         step = passed[0] if (passed := np.flatnonzero(own > 0.2)).size else len(terms)
@@ -127,7 +140,7 @@ def _figures(row: int, x: np.ndarray, texts: list, plain: np.ndarray) -> np.ndar
         found += [rows.std(), rows.var(), rows.sem(), rows.count()]
     return np.array(found)
 
-# %% ../../nbs/tables/11_summary_rows.ipynb #e102b792
+# %% ../../nbs/tables/11_summary_rows.ipynb #697151f4
 class Summaries(NamedTuple):
     """Masks of the rows that summarise others, and of those that may."""
 
@@ -135,39 +148,51 @@ class Summaries(NamedTuple):
     doubtful: np.ndarray
 
 
-def find_summaries(cells: pd.DataFrame, first: Sequence[str] = (), decimal: str = "point") -> Summaries:
-    """Search a table, of text or of values. The columns in `first` are sure to be looked at."""
-    (x, texts), found = _numbers_and_texts(cells, first, decimal), np.zeros(len(cells), bool)
-    if not x.size or len(x) < 4:
-        return Summaries(found, found)
-    kinds, total = np.zeros(len(x), int), found.copy()  # a number for each label, and 0 for none
-    for codes, names in texts:
-        named = np.array([*(bool(_WORD.search(name)) for name in names), False])[codes]
-        kinds = np.where(named & (kinds == 0), kinds.max() + 1 + codes, kinds)
-        total |= np.isin(codes, [code for code in np.unique(codes[named]) if _TOTAL.search(names[code])])
-    (slack, grid), labelled, sizes = _rounding(x), kinds > 0, np.bincount(kinds)
-    digits, best, doubtful = _digits(x, np.fmax(2 * slack, grid)), np.zeros(len(x)), found.copy()
+def _search(x: np.ndarray, texts: list, labelled: np.ndarray) -> Summaries:
+    (slack, grid), (found, doubtful) = _rounding(x), np.zeros((2, len(x)), bool)
+    digits, free = _digits(x, np.fmax(2 * slack, grid)), _free(x, grid)
     for way in (slice(None), slice(None, None, -1)):  # and upwards, for totals that stand above their rows
-        evidence = _sums(x[way], slack[way], digits[way], labelled[way])
+        evidence = _sums(x[way], slack[way], digits[way], free, labelled[way])
         chain = (evidence > 0).sum() > 1 and evidence[-2:].any() and evidence.sum() >= SURE
         found[way] |= evidence > np.where(chain, 0, np.where(labelled[way], LIKELY / 2, SURE))
-        best[way], doubtful[way][-1] = np.maximum(best[way], evidence), evidence[-1] > LIKELY
-    rare = labelled & (sizes[kinds] <= max(1, len(x) / 3))
-    for row in np.flatnonzero(rare & ~found)[::-1][: max(10, min(100, 1_000_000 // len(x)))]:
-        agree = abs(_figures(row, x, texts, ~rare & ~found) - x[row]) <= slack[row]
+        doubtful[way][-1] = evidence[-1] > LIKELY
+    for row in np.flatnonzero(labelled & ~found)[::-1][: max(10, min(100, 1_000_000 // len(x)))]:
+        agree = abs(_figures(row, x, texts, ~labelled & ~found) - x[row]) <= slack[row]
         mostly = 2 * agree.sum(1) > np.isfinite(x[row]).sum()
-        found[row] = (mostly * _evidence(agree, x[row], digits[row])).max() >= LIKELY
-    found &= (
-        ~labelled | (np.bincount(kinds, found) >= sizes / 2)[kinds] | (best > SURE + np.log10(sizes[kinds]))
-    )
-    highest = np.nan_to_num(abs(x[~total & ~found])).max(0, initial=0)
-    towers = (abs(x) > 3 * highest).sum(1) > (~np.isnan(x)).sum(1) / 2
-    doubtful |= total & rare & towers & (len(x) > 10)
+        found[row] = (mostly * _evidence(agree, x[row], digits[row], free)).max() >= LIKELY
+    return Summaries(found, doubtful)
+
+
+def _ambiguous(x: np.ndarray, found: np.ndarray, called_total: np.ndarray) -> np.ndarray:
+    highest = np.nan_to_num(abs(x[~called_total & ~found])).max(0, initial=0)
+    rows = called_total & ((abs(x) > 3 * highest).sum(1) > (~np.isnan(x)).sum(1) / 2) & (len(x) > 10)
     for row in range(max(5, len(x) - 3), len(x)):
         above = np.nan_to_num(x[:row][~found[:row]])
         tall = abs(x[row]) > 3 * abs(above).max(0, initial=0)
-        doubtful[row] |= (tall & np.isclose(x[row], above.sum(0), 1e-3, 0)).any()
-    return Summaries(found, doubtful & ~found)
+        rows[row] |= (tall & np.isclose(x[row], above.sum(0), 1e-3, 0)).any()
+    return rows
+
+# %% ../../nbs/tables/11_summary_rows.ipynb #81efac7b
+def find_summaries(cells: pd.DataFrame, first: Sequence[str] = (), decimal: str = "point") -> Summaries:
+    """Search a table, of text or of values. The columns in `first` are sure to be looked at."""
+    (x, texts), total = _numbers_and_texts(cells, first, decimal), np.zeros(len(cells), bool)
+    if not x.size or len(x) < 4:
+        return Summaries(total, total)
+    marks = np.zeros((1 + len(texts), len(x)), int)  # a number for each label in each column, and 0 for none
+    for own, (codes, names) in zip(marks, texts, strict=False):
+        named = np.array([*(bool(_WORD.search(name)) for name in names), False])[codes]
+        named &= np.bincount(codes + 1)[codes + 1] <= max(1, len(x) / 3)
+        own += named * (marks.max() + 1 + codes)
+        total |= np.isin(codes, [code for code in np.unique(codes[named]) if _TOTAL.search(names[code])])
+    for _ in range(4):
+        found, doubtful = _search(x, texts, (kinds := marks.max(0)) > 0)
+        sizes = np.bincount(kinds)
+        idle = sizes * (np.bincount(kinds, found) < sizes / 2) * (np.arange(len(sizes)) > 0)
+        if idle.max() < 2:
+            break
+        marks[marks == idle.argmax()] = 0
+    found = found & (idle[kinds] == 0)
+    return Summaries(found, (doubtful | _ambiguous(x, found, total)) & ~found)
 
 
 def described(cells: pd.DataFrame, rows: np.ndarray) -> str:

@@ -15,7 +15,7 @@ from ...errors import DataError
 from ..harness.settings import project_folder
 from ...files import write_atomically
 
-# %% ../../../nbs/experiments/speed/12_measured.ipynb #e175b5e0
+# %% ../../../nbs/experiments/speed/12_measured.ipynb #c1ab9fe1
 def versions_of(record: dict[str, Any]) -> str:
     """The libraries that a run used."""
     return ", ".join(f"{name} {number}" for name, number in record["versions"].items())
@@ -35,9 +35,7 @@ class Measured(NamedTuple):
         try:
             return json.loads(path.read_text(encoding="utf-8"))
         except (OSError, ValueError) as error:
-            raise DataError(
-                f"Cannot read {path}: {error}. docs/{self.page}.md says how to make it."
-            ) from error
+            raise DataError(f"Cannot read {path}: {error}. CONTRIBUTING.md says how to make it.") from error
 
     def shown(self, page: str, run: Any) -> str:
         """The text of a page, with this run between its markers."""
