@@ -154,7 +154,7 @@ CAUTIOUS = pytest.mark.xfail(reason="on nearly separable classes the posterior i
 def test_the_classifier_keeps_up_with_logistic_regression(table):
     (x, y), folds = table(return_X_y=True), StratifiedKFold(3, shuffle=True, random_state=0)
     models = (
-        BNNClassifier(random_state=0),
+        BNNClassifier(prune=False, random_state=0),
         make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)),
     )
     ours, theirs = (
@@ -170,7 +170,7 @@ def test_the_classifier_untangles_two_spirals():
     x = (angle * (2 * y - 1))[:, None] * np.c_[np.cos(angle), np.sin(angle)] + 0.3 * rng.normal(
         size=(2000, 2)
     )
-    assert BNNClassifier(random_state=0).fit(x[:600], y[:600]).score(x[600:], y[600:]) > 0.95
+    assert BNNClassifier(prune=False, random_state=0).fit(x[:600], y[:600]).score(x[600:], y[600:]) > 0.95
 
 
 @pytest.mark.parametrize("n", [1500, 5000])

@@ -123,7 +123,7 @@ def test_a_known_noise_is_kept(inference, tmp_path):
 
 def test_without_noise_the_functions_pass_through_the_rows():
     x = np.linspace(0, 6, 10)[:, None]
-    model = BNNRegressor(noise=0, members=2, random_state=0).fit(x, np.sin(x[:, 0]))
+    model = BNNRegressor(noise=0, members=2, prune=False, random_state=0).fit(x, np.sin(x[:, 0]))
     assert abs(model.sample_functions(x, 20) - np.sin(x[:, 0])).max() < 0.02
 
 
