@@ -23,7 +23,7 @@ dependencies:
   - psutil>=5.9
   - pyarrow>=17
   - pytorch-cpu>=2.11
-  - safetensors>=0.4
+  - safetensors>=0.4.4
   - scikit-learn>=1.6
   - scipy>=1.15
   - seaborn-base>=0.13

@@ -32,8 +32,8 @@ def resources(binary):
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
         )
     registers, stack = (int(re.search(rf"{word}:(\d+)", report)[1]) for word in ("REG", "STACK"))
-    early_loads = "cp.async" in binary.asm["ptx"]
-    return dict(shared=binary.metadata.shared, registers=registers, stack=stack, early_loads=early_loads)
+    holds = {"early_loads": "cp.async" in binary.asm["ptx"], "wgmma": "wgmma" in binary.asm["ptx"]}
+    return dict(shared=binary.metadata.shared, registers=registers, stack=stack, **holds)
 
 
 if __name__ == "__main__":

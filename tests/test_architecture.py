@@ -15,7 +15,7 @@ TOP = Path(__file__).parents[1]
 MODULES = sorted(
     ".".join(path.relative_to(TOP).with_suffix("").parts) for path in TOP.glob("add_nbs/**/[!_]*.py")
 )
-PLUMBING = {"errors", "files", "fingerprints", "mixture", "style"}
+PLUMBING = {"errors", "files", "fingerprints", "isolation", "mixture", "style"}
 METHOD = {"priors", "networks", "training"}
 MAY_IMPORT = {
     **dict.fromkeys([*PLUMBING, "data", "priors", "tables"], set()),

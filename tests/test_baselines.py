@@ -73,39 +73,33 @@ from add_nbs.baselines.dropout import fit_dropout
 from add_nbs.data.splits import standard_split
 from add_nbs.training.torch_engine import TorchEngine
 del TorchEngine.run
-fit_dropout([standard_split(np.eye(20), np.arange(20), 0)], 0, [0.1], [1.0], 1, 1)
+fit_dropout(standard_split(np.eye(20), np.arange(20), 0), 0, [0.1], [1.0], 1, 1)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_search_finds_the_noise_in_the_targets_units(device):
-    splits = [some_split(index=i) for i in range(2)]
-    for split, net in zip(splits, fit_dropout(splits, 0, **SMALL, device=device), strict=True):
+def test_the_search_finds_the_noise_in_the_targets_units():
+    for seed in range(2):
+        net = fit_dropout(split := some_split(index=seed), seed, **SMALL)
         f = draw_outputs(net, torch.tensor(split.x_test, dtype=torch.float32), 200)
         variance = net.likelihood.variance(f).item()
         assert (net.rate.item(), variance * split.y_std**2) == pytest.approx((0.01, 1), rel=1e-5)
         assert split_scores(split, f[..., 0].numpy(), variance)["rmse"] < 1.5
 
 
-def test_a_fit_depends_on_neither_its_test_rows_nor_other_splits():
+def test_a_fit_depends_on_its_seed_and_not_on_its_test_rows():
     split = some_split()
     blind = dataclasses.replace(split, x_test=split.x_test * np.nan, y_test=split.y_test * np.nan)
-    (alone,) = fit_dropout([blind], [5], **SMALL)
-    together = fit_dropout([split, some_split(rows=90), split], [4, 0, 5], **SMALL)
-    assert_close(alone.state_dict(), together[2].state_dict(), rtol=0, atol=0)
-    assert not torch.equal(alone.layers()[0].weight, together[0].layers()[0].weight)
+    alone, same, other = (fit_dropout(*own, **SMALL) for own in [(blind, 5), (split, 5), (split, 4)])
+    assert_close(alone.state_dict(), same.state_dict(), rtol=0, atol=0)
+    assert not torch.equal(alone.layers()[0].weight, other.layers()[0].weight)
 
 
-def test_splits_of_one_shape_train_as_one_stack(monkeypatch):
+def test_the_grid_is_searched_on_four_fifths_of_the_rows(monkeypatch):
     calls = []
-    monkeypatch.setattr(
-        dropout,
-        "train",
-        lambda nets, data, plan, *_, **__: calls.append((len(stack(nets).decay), len(data[0]), plan.steps)),
-    )
-    fit_dropout([some_split(index=i) for i in range(3)], 0, **SMALL)
-    assert calls == [(3 * 6, 144, 100 * 5), (3, 180, 150 * 6)]
+    monkeypatch.setattr(dropout, "train", lambda net, data, plan, seed: calls.append((len(data), plan.steps)))
+    fit_dropout(some_split(), 0, **SMALL)
+    assert calls == [(144, 100 * 5)] * 6 + [(180, 150 * 6)]
 
 
 @pytest.mark.parametrize(
@@ -115,8 +109,7 @@ def test_splits_of_one_shape_train_as_one_stack(monkeypatch):
         (dict(rates=[math.nan]), "rate"),
         (dict(rates=[]), "one rate"),
         (dict(precisions=[0]), "precision"),
-        (dict(seeds=[1, 2]), "one seed"),
-        (dict(seeds=[-1]), "seed"),
+        (dict(seed=-1), "seed"),
         (dict(epochs=0), "epochs"),
         (dict(batch_size=0), "batch_size"),
         (dict(depth=0), "depth"),
@@ -124,7 +117,7 @@ def test_splits_of_one_shape_train_as_one_stack(monkeypatch):
 )
 def test_dropout_refuses(change, message):
     with pytest.raises(UserError, match=message):
-        fit_dropout([some_split()], **{"seeds": 0, **SMALL, **change})
+        fit_dropout(some_split(), **{"seed": 0, **SMALL, **change})
 
 
 def gaussian_log_z(r, variance):

@@ -22,9 +22,9 @@ from add_nbs.errors import DivergenceError
 from add_nbs.experiments.catalogue import CATALOGUE, find_experiment
 from add_nbs.experiments.harness.batching import batching
 from add_nbs.experiments.harness.experiment import Fit, Job, Outcome, Results
-from add_nbs.experiments.harness.runner import FitCache, run_fits
+from add_nbs.experiments.harness.runner import FitCache, identity, run_fits
 from add_nbs.experiments.harness.settings import load_profile
-from add_nbs.experiments.reproduce import Run, reproduce
+from add_nbs.experiments.reproduce import Run, reproduce, stored
 from add_nbs.training.gpu import launcher
 from add_nbs.training.schedules import Schedule, TrainingSet
 from add_nbs.training.train import train
@@ -61,6 +61,25 @@ def test_experiments_share_their_launches_and_a_second_run_trains_nothing(tmp_pa
     assert not log
 
 
+def test_the_longest_fits_start_first_and_only_the_documents_own_networks_get_the_gpu(monkeypatch, tmp_path):
+    def note_the_jobs(work):
+        started.extend(job.fits[0] for job in work)
+        raise InterruptedError
+
+    started, ids = [], ["hs-vmg", "add-table1", "hs-rl"]
+    monkeypatch.setattr("add_nbs.experiments.reproduce.batching", lambda cores: note_the_jobs)
+    monkeypatch.setattr(Run, "load_data", lambda *_: None)
+    with pytest.raises(InterruptedError):
+        list(reproduce(ids, Run(load_profile("paper"), DEVICE, engine="triton"), tmp_path))
+    seconds = {}
+    for id in reversed(ids):
+        fits = find_experiment(id).fits(load_profile("paper"))
+        seconds |= dict(zip(map(identity, fits), stored(id).rows["seconds"], strict=True))
+    assert [seconds[identity(fit)] for fit in started] == sorted(seconds.values(), reverse=True)
+    on_cores = {fit["method"] for fit in started if not fit.gpu and "task" not in fit.labels}
+    assert on_cores == {"dropout", "pbp", "vmg"} and not any(f.gpu for f in started if "task" in f.labels)
+
+
 def test_a_fit_gets_what_it_gets_alone_even_beside_one_that_diverges():
     def task(job):
         net, x = BayesResNet(1, 4, 1, seed=0), np.linspace(-1, 1, 8)[:, None]
@@ -68,9 +87,9 @@ def test_a_fit_gets_what_it_gets_alone_even_beside_one_that_diverges():
         losses = train(net, TrainingSet(x, x), Schedule(2), engine="triton", device=job.device)
         return [Outcome({}, {"losses": losses, "mu": net.first.mu.numpy(force=True)})]
 
-    jobs, ended = [Job([Fit(task, {"logvar": v}, {}, kernel=True)], None, DEVICE) for v in (-5.0, 200.0)], []
+    jobs, ended = [Job([Fit(task, {"logvar": v}, {}, gpu=True)], None, DEVICE) for v in (-5.0, 200.0)], []
     with pytest.raises(DivergenceError, match="All but 1 of the jobs are finished"):
-        ended.extend(batching(DEVICE, 2)(jobs))
+        ended.extend(batching(2)(jobs))
     ((number, (outcome,)),) = ended
     assert number == 0
     np.testing.assert_equal(outcome.arrays, task(jobs[0])[0].arrays)
@@ -89,8 +108,8 @@ def test_each_step_that_a_task_asks_for_is_launched_once_and_its_waiting_is_not_
     launched = []
     monkeypatch.setattr(launcher, "launch", lambda kernel, orders, device: launched.extend(orders))
     monkeypatch.setattr("add_nbs.experiments.harness.batching.train_packed", slow_queue)
-    jobs = [Job([Fit(task, {}, {}, kernel=True)], None, DEVICE)] * 3
-    seconds = sorted(outcome.row["seconds"] for _, (outcome,) in batching(DEVICE, 2)(jobs))
+    jobs = [Job([Fit(task, {}, {}, gpu=True)], None, DEVICE)] * 3
+    seconds = sorted(outcome.row["seconds"] for _, (outcome,) in batching(2)(jobs))
     assert sum(order[2] for order in launched) == 3 * 2 * (2 + 3) and 200 < seconds[0] < 201
 
 
@@ -105,7 +124,7 @@ def test_an_estimator_sends_its_members_from_their_threads(monkeypatch):
 
     seeds, x, y = set(), some_data().x, some_data().y
     monkeypatch.setattr("add_nbs.experiments.harness.batching.train_packed", train_packed)
-    ((_, (outcome,)),) = batching(DEVICE, 2)([Job([Fit(task, {}, {}, kernel=True)], None, DEVICE)])
+    ((_, (outcome,)),) = batching(2)([Job([Fit(task, {}, {}, gpu=True)], None, DEVICE)])
     assert len(seeds) >= 2 and outcome.row["seconds"] > 200
 
 
@@ -120,7 +139,7 @@ def test_the_dry_run_says_what_stays_on_the_cpu_and_writes_nothing(tmp_path, cap
     said, total, left = capsys.readouterr().out, sum(counts.values()), counts["hs-rl"]
     assert f"{total} fits are not in the cache, and {left} of them would stay" in said
     assert f"{left}.0 of the stored run's {total}.0 minutes" in said
-    assert "in the kernels" in said and "one step at a time" in said and not list(tmp_path.iterdir())
+    assert "in the kernels" in said and "cores, meanwhile" in said and not list(tmp_path.iterdir())
 
 
 def test_documents_stands_for_all_but_our_own_studies(tmp_path, capsys, monkeypatch):
@@ -150,7 +169,8 @@ def test_a_worker_that_grows_is_not_replaced(recwarn):
 
 
 ENDLESS = """
-import os, sys, time, numpy as np
+import os, signal, sys, time, numpy as np
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits an ignored one
 from add_nbs.experiments.harness.experiment import Fit
 from add_nbs.experiments.harness.runner import FitCache, run_fits
 from add_nbs.experiments.harness.batching import batching
@@ -160,13 +180,13 @@ from add_nbs.training.train import train
 
 def task(job):
     os.write(1, b"%d\\n" % os.getpid())
-    if job.fits[0].kernel:
+    if job.fits[0].gpu:
         train(BayesResNet(1, 4, 1), TrainingSet([[1]], [1]), Schedule(10**9), device=job.device)
     time.sleep(1000)
 
 device, batches = sys.argv[1], sys.argv[2] == "True"
-fits = [Fit(task, {"n": 0}, {}, gpu=batches, kernel=batches), Fit(task, {"n": 1}, {}, gpu=False)]
-run_fits(fits, {}, FitCache(), device, 2, elsewhere=batching(device, 2) if batches else None)
+fits = [Fit(task, {"n": 0}, {}, gpu=batches), Fit(task, {"n": 1}, {})]
+run_fits(fits, {}, FitCache(), device, 2, elsewhere=batching(2) if batches else None)
 """
 
 

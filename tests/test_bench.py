@@ -12,13 +12,13 @@ import torch
 
 from add_nbs.errors import UserError
 from add_nbs.experiments.speed import bench as benchmark
-from add_nbs.experiments.speed import peers
+from add_nbs.experiments.speed import gpu, peers
 from add_nbs.experiments.speed.bench import ROUNDS, as_text, bench, case_of, turns
 from add_nbs.experiments.speed.cases import ALL_CASES, Case, batches, first_weights, table
-from add_nbs.experiments.speed.isolation import isolated
 from add_nbs.experiments.speed.large_tables import LARGE_TABLES
 from add_nbs.experiments.speed.page import BENCH, publish, step_table
 from add_nbs.experiments.speed.sampler import SAMPLER
+from add_nbs.isolation import isolated
 from add_nbs.networks.resnet import BayesResNet
 from add_nbs.training.torch_engine import TorchEngine
 
@@ -152,7 +152,29 @@ def test_a_gpu_is_timed_too_and_is_no_peer_of_one_core(pretend, monkeypatch):
 @pytest.mark.gpu
 def test_the_torch_engine_is_timed_on_a_real_gpu():
     records = list(bench(0.01, engines=["torch"]))
-    assert [r["device"] for r in records] == ["cpu", "cpu", "cuda", "cuda"]
+    assert [r["device"] for r in records] == ["cpu", "cuda", "cpu", "cuda"]
+
+
+def test_the_gpu_benchmark_says_each_figure_at_once_and_gives_up_on_the_slow(monkeypatch, tmp_path):
+    (tmp_path / "contenders.py").write_text(
+        "import time\n"
+        "def timings(engine, sizes, *_):\n"
+        "    for n in sizes:\n"
+        "        time.sleep(1000 * (engine == 'torch' and n > 1))\n"
+        "        yield dict(engine=engine, fits=n, us_per_fit_step={'triton': 2.0, 'torch': 6.0}[engine])\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(gpu, "isolated", lambda _, *job, **how: isolated("contenders:timings", *job, **how))
+    monkeypatch.setattr(gpu, "why_no_kernels", lambda *_: None)
+    monkeypatch.setattr(gpu, "PATIENCE", 2.0)
+    remarks = []
+    records = gpu.gpu_bench("cpu", [1, 20], say=remarks.append)
+    first = next(records)
+    assert remarks[-1] == "triton, 1 at once: 2.00 µs a step for each fit"
+    table = gpu.as_table([first, *records])
+    assert "| 1 | 2.00 | 6.00 (3.0 times) | given up |\n| 20 | 2.00 | given up | given up |" in table
+    assert "Gave up on CUDA graphs. Its process gave no answer within 2 s." in remarks
+    assert "Gave up on JAX" in remarks[-1] and "KeyError" in remarks[-1]
 
 
 def test_an_unknown_engine_is_refused():

@@ -19,6 +19,7 @@ from add_nbs.experiments.reproduce import redraw, report_of, stored
 TOP = Path(__file__).parents[1]
 NOTEBOOKS = sorted(nbglob(TOP / "nbs", as_path=True))
 PAGES = [TOP / "README.md", TOP / "CONTRIBUTING.md", *TOP.glob("docs/**/*.md"), *TOP.glob("figures/*.md")]
+PAGES.append(TOP / "figures" / "h100" / "README.md")
 CHAPTERS = "annotated", "start", "depth", "horseshoe", "sampling", "results"
 ABSOLUTE_PATH = r"(?<![\w.:/<>~)\]}])/[\w.-]+/[\w.-]+|\b[A-Z]:\\\w"
 

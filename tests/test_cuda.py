@@ -1,10 +1,6 @@
 """The CUDA path: all that the CPU can test of it, and under the mark `gpu` the real thing."""
 
 import copy
-import re
-import sys
-import sysconfig
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -21,20 +17,18 @@ from add_nbs.baselines.dropout import DropoutNet
 from add_nbs.baselines.vmg import VMGNet
 from add_nbs.cli import main
 from add_nbs.data.uci import load_table
-from add_nbs.errors import UserError
 from add_nbs.experiments.catalogue import CATALOGUE, find_experiment
 from add_nbs.experiments.harness import runner
-from add_nbs.experiments.harness.experiment import Job, Outcome
+from add_nbs.experiments.harness.experiment import Job
 from add_nbs.experiments.harness.settings import load_profile
 from add_nbs.experiments.reproduce import Run
 from add_nbs.networks.horseshoe import FAMILIES, HorseshoeNet
 from add_nbs.networks.likelihoods import Categorical, GammaNoise, GaussianNoise, InputDependentNoise
 from add_nbs.networks.removal import remove_dead, silence_rows
 from add_nbs.networks.resnet import BayesResNet
-from add_nbs.training import cuda_graphs, engines
+from add_nbs.training import cuda_graphs
 from add_nbs.training.cuda_graphs import GraphEngine, capturable
 from add_nbs.training.engines import make_engine
-from add_nbs.training.gpu import engine as triton_engine
 from add_nbs.training.schedules import Schedule, TrainingSet, plan
 from add_nbs.training.torch_engine import TorchEngine
 from add_nbs.training.train import train
@@ -188,6 +182,19 @@ def test_a_separate_fit_leaves_the_global_generators_as_they_were(device, monkey
     assert not reseeded and np.array_equal(a, b) and not np.array_equal(a, other)
 
 
+def test_a_graph_is_recorded_in_full_precision_whatever_the_host_chose(monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "_side_stream", MagicMock())
+    for name in ("CUDAGraph", "current_device", "current_stream", "device", "graph", "stream"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    products, seen = torch.backends.cuda.matmul, set()
+    before, products.fp32_precision = products.fp32_precision, "tf32"
+    try:
+        cuda_graphs.record(lambda: seen.add(products.fp32_precision), [], torch.device("cuda"))
+        assert seen == {"ieee"} and products.fp32_precision == "tf32"
+    finally:
+        products.fp32_precision = before
+
+
 def test_a_pruned_layer_names_no_unit_twice():
     """So `index_add` on its units, and the gradient of `index_select`, are deterministic on CUDA too."""
     scattered = BayesResNet(5, 20, 4, seed=0)
@@ -214,91 +221,23 @@ def tiny_profile():
 @pytest.mark.parametrize(
     "id, method, size",
     [
-        ("add-fig4", "fixed", 4),  # splits x variances
-        ("add-depth", "em", 4),  # splits x targets
-        ("add-depth", "search", 4),
-        ("add-depth", "cross-validation", 4),
-        ("hs-width", "gaussian", 6),  # splits x starts
+        ("add-fig4", "fixed", 2),
+        ("add-depth", "em", 2),
+        ("add-depth", "search", 2),
+        ("add-depth", "cross-validation", 2),
+        ("hs-width", "gaussian", 2),
         ("hs-uncertainty", "gaussian", 2),
     ],
 )
-def test_a_job_for_a_gpu_gives_each_fit_what_it_gets_alone(id, method, size):
+def test_a_job_for_a_clusters_gpu_gives_each_fit_what_it_gets_alone(id, method, size):
     fits = [fit for fit in find_experiment(id).fits(tiny_profile()) if fit["method"] == method]
-    fits, table = [fits[i] for i in runner.group(fits, "cuda")[-1]], load_table("diabetes")
+    fits = [replace(fit, stacks_over=("split",)) for fit in fits]
+    fits, table = [fits[i] for i in runner.group(fits)[-1]], load_table("diabetes")
     assert len(fits) == size
     for fit, together in zip(fits, fits[0].task(Job(fits, table)), strict=True):
         (alone,) = fit.task(Job([fit], table))
         assert together.row == pytest.approx(alone.row, rel=1e-5)
         assert_close(together.arrays, alone.arrays)
-
-
-def pretend_gpu(monkeypatch, capability, fault=None):
-    """A GPU on which the kernels' test ends with `fault`. Returns the list of the kernels that get tested."""
-    tested = []
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(triton_engine, "find_spec", lambda name: True)
-    monkeypatch.setattr(triton_engine, "launcher_of", MagicMock())
-    monkeypatch.setattr(triton_engine, "self_test", lambda kernel, device: tested.append(kernel) or fault)
-    return tested
-
-
-def test_pbp_stays_on_the_cpu_and_says_so(monkeypatch):
-    devices, remarks = set(), []
-
-    def note_the_device(number, job):
-        devices.add((job.fits[0]["method"] == "pbp", job.device))
-        return number, [Outcome({}, {}) for _ in job.fits]
-
-    monkeypatch.setattr(runner, "run_job", note_the_device)
-    pretend_gpu(monkeypatch, (6, 0))
-    results = Run(tiny_profile(), "cuda", jobs=1, say=remarks.append)(find_experiment("add-table1"))
-    assert devices == {(True, "cpu"), (False, "cuda")} and results.provenance["on_cpu"] == ["pbp"]
-    assert remarks == [
-        "add-table1: no GPU version of pbp, so those fits run on the CPU.",
-        "a GPU (capability 6.0) trains with CUDA graphs: the kernels need a GPU of capability 7.5 or more.",
-    ]
-
-
-@pytest.mark.parametrize(
-    "capability, fault, why",
-    [
-        ((7, 5), None, None),
-        ((9, 0), None, None),
-        ((7, 0), None, "need a GPU of capability 7.5"),
-        ((7, 5), "it differs", r"resnet kernel failed its test \(it differs"),
-    ],
-)
-def test_the_device_and_the_test_choose_between_kernels_and_graphs(
-    capability, fault, why, monkeypatch, caplog
-):
-    tested, remarks = pretend_gpu(monkeypatch, capability, fault), []
-    for kind in (GraphEngine, triton_engine.TritonEngine):
-        monkeypatch.setattr(kind, "__post_init__", lambda self: None)
-    make = partial(make_engine, [BayesResNet(5)], [some_data()], [0], 32, device=torch.device("cuda"))
-    engines._say_once.cache_clear()
-    with caplog.at_level("INFO", "add_nbs"):
-        assert {type(make()), type(make())} == {GraphEngine if why else triton_engine.TritonEngine}
-    assert Run(tiny_profile(), "cuda", say=remarks.append).batches == (not why)
-    assert len(remarks) == 1 and remarks == caplog.messages and bool(tested) == (capability >= (7, 5))
-    assert re.search(f"with CUDA graphs: .*{why}" if why else "with the Triton kernels", remarks[0])
-    for insist in (partial(make, engine="triton"), partial(Run, tiny_profile(), "cuda", engine="triton")):
-        with pytest.raises(UserError, match=why) if why else nullcontext():
-            insist()
-
-
-@pytest.mark.parametrize("missing", ["a C compiler", "Python.h", None])
-def test_a_kernel_that_cannot_be_built_names_what_is_missing(missing, monkeypatch, tmp_path):
-    def fail(*arguments):
-        raise RuntimeError("no launcher")
-
-    monkeypatch.setattr(triton_engine, "gap_to_torch", fail)
-    monkeypatch.setenv("CC", str(tmp_path / "absent") if missing == "a C compiler" else sys.executable)
-    monkeypatch.setattr(sysconfig, "get_path", lambda *arguments: str(tmp_path))
-    (tmp_path / ("other.h" if missing == "Python.h" else "Python.h")).touch()
-    fault = triton_engine.self_test.__wrapped__("resnet", CPU)
-    assert fault.startswith(f"Triton needs {missing}" if missing else "Runtime") and "no launcher" in fault
 
 
 def test_the_command_without_a_gpu_gives_a_plain_message(monkeypatch, tmp_path, capsys):
@@ -338,5 +277,6 @@ def test_on_a_gpu_any_network_trains_and_follows_its_seed(network):
 @pytest.mark.parametrize("id", CATALOGUE)
 def test_on_a_gpu_every_experiment_runs(id):
     results = Run(tiny_profile(), "cuda", jobs=2, engine="triton")(find_experiment(id))
-    assert results.provenance["hardware"] == torch.cuda.get_device_name()
+    launched = any(fit.gpu for fit in find_experiment(id).fits(tiny_profile()))
+    assert (results.provenance["hardware"] == torch.cuda.get_device_name()) == launched
     assert "rmse" not in results.rows or np.isfinite(results.rows["rmse"].dropna()).all()

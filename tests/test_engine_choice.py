@@ -53,6 +53,12 @@ def test_on_a_gpu_every_stage_of_an_estimator_gets_the_kernel_or_else_a_graph(pr
     assert set(chosen) == {gpu_engine.TritonEngine if has_triton else GraphEngine}
 
 
+def test_auto_keeps_the_sampler_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    asked = [dict(device="auto"), dict(device="cuda"), dict(device="auto", inference="variational")]
+    assert [BNNRegressor(**own).check_arguments().device for own in asked] == ["cpu", "cuda", "cuda"]
+
+
 def test_auto_says_once_why_it_is_slow(caplog):
     class Unusual(BayesResNet):
         pass

@@ -1,5 +1,6 @@
 """The README's figures are those of the stored results, and its example runs."""
 
+import json
 import re
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 from add_nbs.experiments.accuracy import gaps, real_tables
 from add_nbs.experiments.catalogue import find_experiment
+from add_nbs.experiments.gpu_results import paired_verdicts
 from add_nbs.experiments.reproduce import stored
 from add_nbs.experiments.speed import large_tables
 
@@ -20,7 +22,7 @@ def section(title):
 
 def figures(text):
     """The numbers that a reader sees, in order, each with its per cent sign."""
-    text = re.sub(r"\]\([^)]*\)|(Table|Figure)\s\d", "", text)
+    text = re.sub(r"\]\([^)]*\)|(Table|Figure)\s\d|H100", "", text)
     return re.findall(r"\d+(?:[.,]\d+)*%?", text)
 
 
@@ -74,8 +76,16 @@ def a_million_rows():
     yield from ["10", f"{fit['wall_seconds'] / 60:.1f} {fit['peak_mb'] / 1000:.1f}"]
 
 
+def on_a_gpu():
+    commands = json.loads((TOP / "figures" / "h100" / "run.json").read_text())["commands"]
+    verdicts = paired_verdicts(TOP / "figures", ids := [id for own in commands for id in own["ids"]])
+    yield f"{len(ids)} {sum(own['wall_seconds'] for own in commands) / 60:.0f}"
+    yield f"{(verdicts['CPU'] == verdicts['GPU']).sum()} {len(verdicts)}"
+
+
 # A finding is known by the page that it links to.
 FINDINGS = {
+    "figures/h100/README.md": on_a_gpu,
     "figures/hs-pruning.md": widths,
     "figures/small-data.md": small_data,
     "figures/gaps.md": holes,

@@ -26,6 +26,7 @@ from add_nbs.sampling.minibatches import BatchOrders, Tiling, batch_sweeps, coin
 from add_nbs.sampling.model import PRIORS, Model
 from add_nbs.sampling.network import Network
 from add_nbs.sampling.steps import Chains, Orders, Posterior, exact_sweeps
+from add_nbs.training import cuda_graphs
 from add_nbs.training.schedules import TrainingSet
 
 LIKELIHOODS = {  # each with a way to make its targets
@@ -152,6 +153,27 @@ def test_the_host_has_no_part_in_the_torch_steps(name):
     assert not [op for op, *_ in tape.calls if "index_add" in str(op)]  # which races on CUDA
 
 
+@pytest.mark.parametrize("name", LIKELIHOODS)
+def test_the_replayed_steps_are_the_plain_ones(name, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "record", Tape.record)
+    model, data = problem(name)
+    (state, tiling, on_batches, exact), ends = orders_for(model, data), []
+    for replays in (False, True):
+        post, own = Posterior(model, data), copy.deepcopy(state)
+        post.replays = replays
+        batch_sweeps(post, tiling, own, on_batches)
+        ends.append([*exact_sweeps(post, own, exact), *vars(own).values()])
+    assert [bool(step.graph.calls) for step in post._steps.values()] == [True] * 3
+    np.testing.assert_equal(*ends)
+
+
+def test_a_step_that_cannot_be_recorded_is_taken_as_it_is(monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "record", Tape.record)
+    step = cuda_graphs.Replayed(lambda a: (a * a.item(),))
+    with pytest.warns(UserWarning, match="No CUDA graph"):
+        assert [step(torch.tensor(a))[0] for a in (2.0, 3.0)] == [4, 9]
+
+
 def test_sums_by_node_are_the_same_on_and_off_the_cpu():
     class OffTheCPU(torch.Tensor):
         is_cpu = False
@@ -177,6 +199,7 @@ def test_on_a_gpu_the_engines_agree_and_a_step_never_waits_for_the_host(name):
     model, data = problem(name)
     both_engines(model, data, "cuda")
     post = Transfers(model, data, "cuda", lambda: waits_are("default"))
+    post.replays = False  # recording waits for the device
     assert_the_host_has_no_part(post, data, waits_are("error"))
 
 

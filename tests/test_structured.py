@@ -105,7 +105,7 @@ def test_only_the_matrix_normals_stack_on_the_cpu_and_each_gets_what_it_gets_alo
         [replace(f, settings=f.settings | small) for f in fits_of_one_case()],
         load_table("diabetes"),
     )
-    assert group(fits, "cpu") == [[0], [1], [2, 3, 4, 5]]
+    assert group(fits) == [[0], [1], [2, 3, 4, 5]]
     together = add_structured.fit_posteriors(Job(fits[2:], table))
     for i in (0, 3):
         (alone,) = add_structured.fit_posteriors(Job([fits[2 + i]], table))

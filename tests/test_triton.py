@@ -23,9 +23,10 @@ from add_nbs.errors import DivergenceError, UserError
 from add_nbs.experiments.speed.gpu import GPU, as_table, gpu_timings
 from add_nbs.networks import likelihoods
 from add_nbs.networks.removal import remove_dead, silence_rows
-from add_nbs.training.gpu import engine, launcher
-from add_nbs.training.gpu.engine import TorchTwin, TritonEngine
+from add_nbs.training.gpu import admission, launcher, self_test
+from add_nbs.training.gpu.engine import TritonEngine
 from add_nbs.training.gpu.packing import Layout
+from add_nbs.training.gpu.self_test import TorchTwin
 from add_nbs.training.schedules import Schedule, TrainingSet, plan
 from add_nbs.training.train import train
 
@@ -215,28 +216,19 @@ def test_launches_take_the_longest_first_in_slices_and_can_be_stopped(monkeypatc
     assert len(launches) == 1
 
 
-@pytest.mark.parametrize(
-    "fault", [None, "differs from the torch engine", "from run to run", "OSError: no compiler"]
-)
-def test_a_kernel_that_fails_its_test_is_set_aside(fault, monkeypatch):
-    real, trials, launches = launcher.launch, engine.trial_fits("resnet")[3:4], []
+@pytest.mark.parametrize("fault", [None, "differs from the torch engine", "from run to run"])
+def test_the_self_test_notices_a_wrong_launch(fault, monkeypatch):
+    real, trials, launches = launcher.launch, self_test.trial_fits("resnet")[3:4], []
 
     def launch(kernel, orders, device):
         launches.append(kernel)
-        if fault == "OSError: no compiler":
-            raise OSError("no compiler")
         wrong = len(launches) == {"differs from the torch engine": 1, "from run to run": 3}.get(fault)
         real(kernel, [[records, first + wrong, *rest] for records, first, *rest in orders], device)
 
     monkeypatch.setattr(launcher, "launch", launch)
-    monkeypatch.setattr(engine, "trial_fits", lambda kernel: trials)
-    engine.self_test.cache_clear()
-    try:
-        found, before = engine.self_test("resnet", DEVICE), len(launches)
-        assert fault in found if fault else found is None
-        assert engine.self_test("resnet", DEVICE) == found and len(launches) == before
-    finally:
-        engine.self_test.cache_clear()
+    monkeypatch.setattr(self_test, "trial_fits", lambda kernel: trials)
+    found = list(self_test.faults("resnet", str(DEVICE)))
+    assert fault in found[0] if fault else not found
 
 
 SHARED_MEMORY = {75: 64 * 1024, 80: 163 * 1024, 90: 227 * 1024}  # the most that one block may have
@@ -247,6 +239,7 @@ def test_it_compiles_for_a_t4_an_a100_and_an_h100(kernel, capability):
     command = [sys.executable, Path(__file__).with_name("compile_for_gpus.py"), kernel, str(capability)]
     found = json.loads(subprocess.check_output(command))
     assert 0 < found["shared"] <= SHARED_MEMORY[capability] and not found["early_loads"]
+    assert not found["wgmma"], "Triton's code for this instruction leaves its shared memory on an H100"
 
 
 def test_the_benchmark_runs_and_writes_the_manual(tmp_path):
@@ -263,7 +256,7 @@ def test_the_benchmark_runs_and_writes_the_manual(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", launcher.GPU_KERNELS)
 def test_on_a_gpu_each_kernel_passes_its_test(kernel):
-    assert engine.why_no_kernels(DEVICE, [kernel]) is None
+    assert admission.why_no_kernels(DEVICE, [kernel]) is None
 
 
 @pytest.mark.gpu

@@ -136,20 +136,18 @@ def test_a_fit_holds_the_average_of_its_path():
     wanted = {
         name: sum(s * path[i][name] for s, i in zip(shares, (49, 99, 119), strict=True)) for name in path[0]
     }
-    assert_close(dict(fit_vmg([split], 4, 8, 120)[0].state_dict()), wanted)
+    assert_close(dict(fit_vmg(split, 4, 8, 120).state_dict()), wanted)
 
 
-def test_a_fit_depends_neither_on_other_splits_nor_on_test_rows():
+def test_a_fit_does_not_depend_on_test_rows():
     split = some_split()
     blind = dataclasses.replace(split, x_test=split.x_test * np.nan, y_test=split.y_test * np.nan)
-    among = fit_vmg([some_split(index=1), some_split(rows=100), split], [1, 2, 3], 8, 100)[2]
-    assert_close(among.state_dict(), fit_vmg([blind], 3, 8, 100)[0].state_dict(), rtol=0, atol=0)
+    assert_close(*(fit_vmg(own, 3, 8, 100).state_dict() for own in (split, blind)), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_it_learns_what_a_straight_line_cannot(device):
+def test_it_learns_what_a_straight_line_cannot():
     split = some_split(rows=1000)
-    (net,) = fit_vmg([split], 0, 50, 4000, device=device)
+    net = fit_vmg(split, 0, 50, 4000)
     assert score_networks([net], split, 100, 0)["rmse"] < 1.3  # the best straight line has about 2
 
 
@@ -165,6 +163,5 @@ def test_bad_settings_are_named(name, value):
 def test_bad_calls_are_refused():
     with pytest.raises(UserError, match="3 inputs"):
         VMGNet(3, 70)(torch.zeros(2, 4))
-    for splits, seeds in [([], 0), ([some_split()], [1, 2]), ([some_split()], -1)]:
-        with pytest.raises(UserError, match="seed"):
-            fit_vmg(splits, seeds, 8, 10)
+    with pytest.raises(UserError, match="seed"):
+        fit_vmg(some_split(), -1, 8, 10)

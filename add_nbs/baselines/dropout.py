@@ -7,7 +7,6 @@ __all__ = ['LENGTH_SCALE', 'mask_threshold', 'Dense', 'DropoutNet', 'dropout_net
 
 # %% ../../nbs/baselines/01_dropout.ipynb #f577fc6a
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise, product
 from numbers import Real
@@ -122,23 +121,16 @@ def _log_likelihood(net: DropoutNet, split: Split, seed: int) -> float:
     f = draw_outputs(net, torch.tensor(split.x_test, dtype=torch.float32), 1000, seed)
     return split_scores(split, f[..., 0].numpy(), net.likelihood.variance(f).item())["ll"]
 
-# %% ../../nbs/baselines/01_dropout.ipynb #2237f20a
-def _train_together(
-    fits: Sequence[tuple[DropoutNet, Split, int]], epochs: int, batch_size: int, device: str | torch.device
-) -> None:
-    data = {split: TrainingSet(split.x_train, split.y_train) for split in {fit[1] for fit in fits}}
-    groups = defaultdict(list)
-    for net, split, seed in fits:
-        groups[split.x_train.shape].append((net, data[split], seed))
-    for (n_rows, _), group in groups.items():
-        nets, tables, seeds = zip(*group, strict=True)
-        schedule = Schedule(epochs * steps_per_epoch(n_rows, batch_size), batch_size)
-        train(nets, tables, schedule, seeds, device=device)
+# %% ../../nbs/baselines/01_dropout.ipynb #d6ac748b
+def _train(net: DropoutNet, split: Split, seed: int, epochs: int, batch_size: int) -> DropoutNet:
+    schedule = Schedule(epochs * steps_per_epoch(len(split.x_train), batch_size), batch_size)
+    train(net, TrainingSet(split.x_train, split.y_train), schedule, seed)
+    return net
 
-# %% ../../nbs/baselines/01_dropout.ipynb #f71dc668
+# %% ../../nbs/baselines/01_dropout.ipynb #dcc330de
 def fit_dropout(
-    splits: Sequence[Split],
-    seeds: int | Sequence[int],
+    split: Split,
+    seed: int,
     rates: Sequence[float],
     precisions: Sequence[float],
     search_epochs: int,
@@ -146,29 +138,22 @@ def fit_dropout(
     depth: int = 2,
     width: int = 50,
     batch_size: int = 32,
-    device: str | torch.device = "cpu",
-) -> list[DropoutNet]:
-    """One trained network per split, with the rate and precision that did best on 20% of its training rows.
+) -> DropoutNet:
+    """A trained network, with the rate and precision that did best on 20% of the training rows.
 
-    `precisions` are in the target's own units; the networks predict standardised targets. `seeds` has one
-    seed per split, or is one seed to count up from. On the CPU, a fit does not depend on the other splits.
+    `precisions` are in the target's own units; the network predicts standardised targets.
     """
-    seeds = list(seeds) if isinstance(seeds, Sequence) else [seeds + i for i in range(len(splits))]
     grid = list(product(rates, precisions))
-    if not len(splits) == len(seeds) > 0 or not grid:
-        raise UserError("Give one seed for each split, and at least one split, one rate and one precision.")
+    if not grid:
+        raise UserError("Give at least one rate and one precision.")
     for name, value in {"search_epochs": search_epochs, "epochs": epochs, "batch_size": batch_size}.items():
         require_count(name, value)
-    searches = []
-    for split, seed in zip(splits, seeds, strict=True):
-        require_count("seed", seed, least=0)
-        own = derive_seed(int(seed), "search")
-        inner = _hold_out(split, own)
-        searches.append([(dropout_network(inner, *pair, depth, width, own), inner, own) for pair in grid])
-    _train_together([fit for search in searches for fit in search], search_epochs, batch_size, device)
-    finals = []
-    for split, seed, search in zip(splits, map(int, seeds), searches, strict=True):
-        best = grid[np.argmax([_log_likelihood(*fit) for fit in search])]
-        finals.append((dropout_network(split, *best, depth, width, seed), split, seed))
-    _train_together(finals, epochs, batch_size, device)
-    return [net for net, _, _ in finals]
+    require_count("seed", seed, least=0)
+    own = derive_seed(int(seed), "search")
+    inner = _hold_out(split, own)
+    candidates = [dropout_network(inner, *pair, depth, width, own) for pair in grid]
+    scores = [
+        _log_likelihood(_train(net, inner, own, search_epochs, batch_size), inner, own) for net in candidates
+    ]
+    best = dropout_network(split, *grid[np.argmax(scores)], depth, width, seed)
+    return _train(best, split, seed, epochs, batch_size)

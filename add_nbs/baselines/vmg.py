@@ -9,7 +9,6 @@ __all__ = ['JITTER', 'LEAST_VARIANCE', 'PRIOR_SHAPE', 'PRIOR_RATE', 'C1', 'C2', 
 
 # %% ../../nbs/baselines/03_vmg.ipynb #d90eccc3
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple, TypeVar, cast
@@ -212,32 +211,13 @@ class MovingAverage:
         for average, tensor in zip(self.averages, self.tensors, strict=True):
             tensor.copy_(average)
 
-# %% ../../nbs/baselines/03_vmg.ipynb #8f4dfc1c
-def fit_vmg(
-    splits: Sequence[Split],
-    seeds: int | Sequence[int],
-    width: int,
-    steps: int,
-    pseudo: int = 10,
-    device: str | torch.device = "cpu",
-) -> list[VMGNet]:
-    """One trained network per split, holding the moving average of its parameters.
-
-    The networks predict standardised targets. `seeds` has one seed per split, or is one seed to count up
-    from. On the CPU, a fit does not depend on the other splits.
-    """
-    seeds = list(seeds) if isinstance(seeds, Sequence) else [seeds + i for i in range(len(splits))]
-    if not len(splits) == len(seeds) > 0:
-        raise UserError("Give one seed for each split, and at least one split.")
-    schedule, nets, groups = Schedule(steps, batch_size=128), [], defaultdict(list)
-    for split, seed in zip(splits, seeds, strict=True):
-        require_count("seed", seed, least=0)
-        n_rows, n_in = split.x_train.shape
-        nets.append(VMGNet(n_in, n_rows, width, pseudo=pseudo, seed=int(seed)))
-        groups[n_rows, n_in].append((nets[-1], TrainingSet(split.x_train, split.y_train), int(seed)))
-    for group in groups.values():
-        together, tables, own_seeds = zip(*group, strict=True)
-        average = MovingAverage([p for net in together for p in net.parameters()])
-        train(together, tables, schedule, own_seeds, device=device, watch=average, every=LOOK_EVERY)
-        average.finish()
-    return nets
+# %% ../../nbs/baselines/03_vmg.ipynb #8949299c
+def fit_vmg(split: Split, seed: int, width: int, steps: int, pseudo: int = 10) -> VMGNet:
+    """A trained network that holds the moving average of its parameters, and predicts standardised targets."""
+    require_count("seed", seed, least=0)
+    n_rows, n_in = split.x_train.shape
+    net = VMGNet(n_in, n_rows, width, pseudo=pseudo, seed=seed)
+    average, data = MovingAverage(list(net.parameters())), TrainingSet(split.x_train, split.y_train)
+    train(net, data, Schedule(steps, batch_size=128), seed, watch=average, every=LOOK_EVERY)
+    average.finish()
+    return net

@@ -79,7 +79,7 @@ class _BNN(Reader):
     noise : "auto", "constant", "input-dependent", or its known standard deviation in the target's units.
         For regression only.
     prune : whether to find the compact network, and for a variational fit also to remove dead parts.
-    device : "cpu", "cuda" or "auto". The fitted model always predicts on the CPU.
+    device : "cpu", "cuda" or "auto", which takes a GPU only for a variational fit. A model predicts on the CPU.
     n_jobs : how many members run at once, and how many threads predict. -1 is one per core. None is 1 for
         fitting, and torch's number of threads for predicting. It changes no result.
     random_state : a seed, or a numpy Generator or RandomState. None draws from numpy's global stream.

@@ -139,7 +139,8 @@ def read_model(path: str | Path) -> tuple[Any, dict[str, Any]]:
                 raise DataError(
                     f"{path} has format {version}, and this release reads up to {VERSION}. Upgrade add-nbs."
                 )
-            tensors = {name: file.get_tensor(name) for name in list(file.keys())}
+            # Copies, since these tensors map the file, which may be overwritten later.
+            tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
     except OSError as error:
         raise DataError(f"The model file {path} cannot be read: {error}.") from error
     except SafetensorError as error:

@@ -120,10 +120,11 @@ def read_arguments(given: dict[str, Any], classifies: bool) -> Request:
     if inference == "auto":
         able = given["engine"] != "triton" and (hyperprior is None or can_sample(hyperprior))
         inference = "sampled" if able else "variational"
-    own["device"], own["threads"] = (
-        str(choose_device(given["device"])),
-        joblib.effective_n_jobs(given["n_jobs"]),
-    )
+    stays_on_cpu = (
+        given["device"] == "auto" and inference == "sampled"
+    )  # where the compiled sampler is faster
+    own["device"] = "cpu" if stays_on_cpu else str(choose_device(given["device"]))
+    own["threads"] = joblib.effective_n_jobs(given["n_jobs"])
     if inference == "sampled":  # each of these two refuses what it must
         Plan(1, engine=own["engine"], device=own["device"])
         if hyperprior:

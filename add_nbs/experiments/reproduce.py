@@ -11,7 +11,6 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +20,10 @@ from ..data.uci import DATASETS, YEAR, MissingData, load_table
 from ..errors import DataError, UserError, require_choice
 from .accuracy.table_folders import MissingTables
 from .catalogue import CATALOGUE, find_experiment
+from .gpu_results import GPU_FOLDER, gpu_page
 from .harness.batching import batching
 from .harness.cluster import MACHINE, Cluster
-from .harness.dry_run import dry_run
+from .harness.dry_run import Planned, dry_run, longest_first
 from .harness.experiment import Experiment, Fit, Outcome, Results
 from add_nbs.experiments.harness.gallery import (
     GALLERY_TITLE,
@@ -35,12 +35,12 @@ from add_nbs.experiments.harness.gallery import (
     tally,
 )
 from .harness.results import collect, distance, hardware, is_stored, load, save
-from .harness.runner import FitCache, distinct, run_fits
+from .harness.runner import FitCache, identity, run_fits
 from .harness.settings import STAND_IN, Profile, load_profile, project_folder
 from .reproduction_report import REPORT_TITLE, report
 from ..files import write_atomically
 from ..style import show
-from ..training.gpu.engine import device_name, why_no_kernels
+from ..training.gpu.admission import device_name, why_no_kernels
 from ..training.train import choose_device
 
 # %% ../../nbs/experiments/02_reproduce.ipynb #839e4354
@@ -70,21 +70,25 @@ class Run:
         except UserError:
             self.close()
             raise
-        if self.engine == "triton" and (why := why_no_kernels(torch.device(self.device))):
-            raise UserError(f"--engine triton cannot run the kernels: {why}.")
-        interpreted = self.engine == "triton" and self.device == "cpu"
+        self.batches = not self.cluster and self._admits_kernels()
+        if not (self.batches or self.cluster):
+            self.device = "cpu"
+        interpreted = self.batches and self.device == "cpu"
         self.cache = FitCache("interpreter" if interpreted else self.device, self.fresh)
         self.tables: dict[str, Any] = {}
 
-    @cached_property
-    def batches(self) -> bool:
-        """Whether the fits share launches of the kernels. For a GPU, the choice is said when it is made."""
-        if self.cluster or self.device == "cpu":
-            return self.engine == "triton"
-        why = why_no_kernels(device := torch.device(self.device))
-        self.say(
-            f"{device_name(device)} trains with {f'CUDA graphs: {why}' if why else 'the Triton kernels'}."
-        )
+    def _admits_kernels(self) -> bool:
+        """Whether the fits will share launches of the kernels. On a GPU the choice is said, with its reason."""
+        device = torch.device(self.device)
+        if device.type == "cpu" and self.engine == "auto":
+            return False
+        why = why_no_kernels(device)
+        if why and self.engine == "triton":
+            raise UserError(f"--engine triton cannot run the kernels: {why}.")
+        if why:
+            self.say(f"{device_name(device)} is not used, and all fits run on the CPU: {why}.")
+        elif device.type == "cuda":
+            self.say(f"{device_name(device)} trains with the Triton kernels.")
         return not why
 
     def load_data(self, experiments: Sequence[Experiment]) -> None:
@@ -104,34 +108,26 @@ class Run:
 
     def outcomes(self, fits: Sequence[Fit], title: str) -> list[Outcome]:
         """The outcome of each fit, from the cache or by training it."""
-        elsewhere: Any = self.cluster
-        if self.batches:
-            fits = [replace(fit, stacks_over=()) if fit.kernel else fit for fit in fits]
-            elsewhere = batching(self.device, self.jobs)
+        elsewhere = batching(self.jobs) if self.batches else self.cluster
+        if self.cluster and self.device != "cpu":  # a worker launches one job at a time, so fill the launch
+            fits = [replace(fit, stacks_over=("split",)) if fit.gpu else fit for fit in fits]
         return run_fits(
             fits, self.tables, self.cache, self.device, self.jobs, title if self.progress else None, elsewhere
         )
-
-    def all_fits(self, experiments: Sequence[Experiment]) -> list[Fit]:
-        """The fits of these experiments, each once."""
-        return distinct(fit for experiment in experiments for fit in experiment.fits(replace(self.profile)))
 
     def __call__(self, experiment: Experiment) -> Results:
         """Train what is not in the cache, and collect the results."""
         self.load_data([experiment])
         fits = experiment.fits(profile := replace(self.profile))
-        left = {str(fit.labels.get("method", fit.task.__name__)) for fit in fits if not fit.gpu}
-        if on_cpu := sorted(left) if self.device != "cpu" else []:
-            self.say(f"{experiment.id}: no GPU version of {', '.join(on_cpu)}, so those fits run on the CPU.")
         outcomes = self.outcomes(fits, experiment.id)
         machines = [outcome.row.pop(MACHINE, None) for outcome in outcomes]
-        results = collect(experiment, profile, fits, outcomes, "cpu" if self.cluster else self.device)
+        launched = self.batches and any(fit.gpu for fit in fits)
+        results = collect(experiment, profile, fits, outcomes, self.device if launched else "cpu")
         if self.cluster or any(machines):
             results.provenance |= self._record_of(machines)
-        if self.batches and any(fit.kernel for fit in fits):
-            results.provenance["engine"] = "triton"
-        if on_cpu:
-            results.provenance["on_cpu"] = on_cpu
+        if launched:
+            on_cpu = {str(fit.labels.get("method", fit.task.__name__)) for fit in fits if not fit.gpu}
+            results.provenance |= {"engine": "triton", "on_cpu": sorted(on_cpu)}
         return results
 
     def _record_of(self, machines: Sequence[str | None]) -> dict[str, Any]:
@@ -201,6 +197,8 @@ def report_of(out: Path) -> str:
 def _write_overviews(out: Path) -> Iterator[Path]:
     yield write_atomically(out / "README.md", gallery_of(out))
     yield write_atomically(out / "report.md", report_of(out))
+    if (out / GPU_FOLDER / "run.json").is_file():
+        yield write_atomically(out / GPU_FOLDER / "README.md", gpu_page(out))
 
 # %% ../../nbs/experiments/02_reproduce.ipynb #960e2ffd
 def _chosen(ids: Sequence[str], run: Run) -> list[Experiment]:
@@ -220,6 +218,21 @@ def _chosen(ids: Sequence[str], run: Run) -> list[Experiment]:
     return experiments
 
 
+def _planned(experiments: Sequence[Experiment], profile: Profile) -> list[Planned]:
+    """The fits of these experiments, each once, with their seconds in the profile's stored results."""
+    folder, planned = default_out(profile.name), dict[str, Planned]()
+    for experiment in experiments:
+        fits = experiment.fits(asked := replace(profile))
+        seconds = [float("nan")] * len(fits)
+        if _readable(experiment.id, folder):
+            old = load(experiment.id, folder)
+            if old.provenance["settings"] == asked.used and len(old.rows) == len(fits):
+                seconds = list(old.rows["seconds"])
+        for fit, own in zip(fits, seconds, strict=True):
+            planned.setdefault(identity(fit), Planned(fit, experiment.id, own))
+    return list(planned.values())
+
+
 def reproduce(ids: Sequence[str], run: Run, out: Path | None = None, pdf: bool = False) -> Iterator[Path]:
     """Run these experiments, or all if there are none. Yields each file as it is written."""
     experiments, committed, name = _chosen(ids, run), default_out("paper"), run.profile.name
@@ -227,7 +240,9 @@ def reproduce(ids: Sequence[str], run: Run, out: Path | None = None, pdf: bool =
     run.load_data(experiments)
     _check_out(out, run.profile.name)
     if run.batches:  # into the cache, where each experiment then finds its own
-        run.outcomes(run.all_fits(experiments), "all experiments")
+        run.outcomes(
+            [each.fit for each in longest_first(_planned(experiments, run.profile))], "all experiments"
+        )
     for experiment in experiments:
         results = run(experiment)
         if run.profile.name == "paper" and _readable(experiment.id, committed):
@@ -240,17 +255,9 @@ def reproduce(ids: Sequence[str], run: Run, out: Path | None = None, pdf: bool =
 
 def rehearsal(ids: Sequence[str], run: Run) -> str:
     """What `reproduce` would give a GPU, and leave for the processor. Nothing is trained or written."""
-    experiments, folder, cache = _chosen(ids, run), default_out(run.profile.name), FitCache("cuda", run.fresh)
+    experiments, cache = _chosen(ids, run), FitCache("cuda", run.fresh)
     run.load_data(experiments)
-    known: dict[str, tuple[str, float]] = {}  # for each fit, its first experiment and its stored seconds
-    for experiment in reversed(experiments):
-        fits, seconds = experiment.fits(profile := replace(run.profile)), []
-        if _readable(experiment.id, folder):
-            old = load(experiment.id, folder)
-            seconds = list(old.rows["seconds"]) if old.provenance["settings"] == profile.used else []
-        seconds = seconds if len(seconds) == len(fits) else [float("nan")] * len(fits)
-        known |= {repr(fit): (experiment.id, each) for fit, each in zip(fits, seconds, strict=True)}
-    return dry_run([(fit, *known[repr(fit)]) for fit in run.all_fits(experiments) if cache.load(fit) is None])
+    return dry_run([each for each in _planned(experiments, run.profile) if cache.load(each.fit) is None])
 
 
 def redraw(ids: Sequence[str], profile: str, out: Path | None = None, pdf: bool = False) -> Iterator[Path]:

@@ -9,6 +9,7 @@ __all__ = ['FRICTION', 'FORGETTING', 'TILE', 'langevin', 'step_sizes', 'Tiling',
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .steps import Chains, Posterior
@@ -19,7 +20,7 @@ FRICTION = 0.1
 
 
 def langevin(
-    w: Tensor, m: Tensor, force: Tensor, G: Tensor, temperature: float, noise: Tensor
+    w: Tensor, m: Tensor, force: Tensor, G: Tensor, temperature: Tensor | float, noise: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The weights and their velocities after one step."""
     m = (1 - FRICTION) * m + G * force + (2 * FRICTION * temperature * G).sqrt() * noise
@@ -29,7 +30,7 @@ def langevin(
 FORGETTING = 0.01
 
 
-def step_sizes(v: Tensor, P: Tensor, rate: float) -> Tensor:
+def step_sizes(v: Tensor, P: Tensor, rate: Tensor | float) -> Tensor:
     """Each weight's G."""
     return FRICTION * rate / ((v + P).sqrt() + 0.2 * P)
 
@@ -67,21 +68,40 @@ def coin_words(places: int) -> int:
     """How many 32-bit numbers hold a coin for each of so many padded weights."""
     return -(-places // (32 * LANES)) * LANES
 
-# %% ../../nbs/sampling/08_minibatches.ipynb #9853382e
+# %% ../../nbs/sampling/08_minibatches.ipynb #cce14cd6
+def _batch_step(
+    post: Posterior, tiling: Tiling, w: Tensor, m: Tensor, v: Tensor, P: Tensor, *drawn: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights, velocities and mean squared gradients after one step.
+
+    `drawn` holds the batch's tiles, the injected noise, and the step's rate, temperature and forgetting.
+    """
+    tiles, noise, (rate, temperature, forgetting) = drawn
+    rows = (tiles[..., None] * tiling.rows + torch.arange(tiling.rows, device=w.device)).flatten(1)
+    there, rows = rows < len(post.x), rows.clamp_max(len(post.x) - 1)
+    g = post.log_likelihood(w, rows, post.weights[rows] * there)[1] * (tiling.tiles / tiling.picked)
+    v = v + forgetting * (g * g - v)
+    w, m = langevin(w, m, g - P * w, step_sizes(v, P, rate), temperature, noise)
+    return w, m, v
+
+
 def batch_sweeps(post: Posterior, tiling: Tiling, chains: Chains, orders: BatchOrders) -> None:
     """Carry out the orders, and change `chains` in place. Their `curvature` is the running mean v."""
-    (w, m, values, v), done = map(post.tensor, vars(chains).values()), orders.done
-    all_tiles, all_coins, gammas = map(post.tensor, orders[:3])
-    place, within = map(post.tensor, (np.flatnonzero(post.model.network.filled), np.arange(tiling.rows)))
+    w, m, values, v = map(post.tensor, vars(chains).values())
+    tiles, coins, gammas = map(post.tensor, orders[:3])
+    place = post.tensor(np.flatnonzero(post.model.network.filled))
     word, bit = place // (32 * LANES) * LANES + place % LANES, place // LANES % 32
-    for sweep, (rate, T) in enumerate(zip(orders.rates, orders.heats, strict=True)):
+    sweeps, length = orders.tiles.shape[1:3]
+    forgetting = np.maximum(FORGETTING, 1 / (orders.done + 1 + np.arange(sweeps * length))).reshape(
+        sweeps, -1
+    )
+    settings = np.broadcast_arrays(orders.rates[:, None], orders.heats[:, None], forgetting)
+    schedule = post.tensor(np.stack(settings, -1).astype("f4"))
+    for sweep in range(sweeps):
         P = post.precisions(values)
-        for tiles, coins in zip(all_tiles[:, sweep].unbind(1), all_coins[:, sweep].unbind(1), strict=True):
-            rows = (tiles[..., None] * tiling.rows + within).flatten(1)
-            there, rows = rows < len(post.x), rows.clamp_max(len(post.x) - 1)
-            g = post.log_likelihood(w, rows, post.weights[rows] * there)[1] * (tiling.tiles / tiling.picked)
-            v = v + max(FORGETTING, 1 / (done := done + 1)) * (g * g - v)
-            noise = 1 - 2 * (coins[:, word] >> bit & 1)
-            w, m = langevin(w, m, g - P * w, step_sizes(v, P, float(rate)), float(T), noise)
+        for step in range(length):
+            noise = 1 - 2 * (coins[:, sweep, step, word] >> bit & 1)
+            drawn = tiles[:, sweep, step], noise, schedule[sweep, step]
+            w, m, v = post.bound(_batch_step, tiling)(w, m, v, P, *drawn)
         values = post.draw_values(values, w, gammas[:, sweep])
     chains.theta, chains.velocity, chains.values, chains.curvature = map(post.array, (w, m, values, v))

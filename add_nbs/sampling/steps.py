@@ -6,7 +6,9 @@
 __all__ = ['kick', 'Chains', 'Orders', 'Seen', 'Posterior', 'exact_sweeps']
 
 # %% ../../nbs/sampling/07_steps.ipynb #ec26d10f
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from torch import Tensor
 from .gibbs import add_at, gibbs
 from .model import Model
 from .network import ramp_table
+from ..training.cuda_graphs import Replayed
 from ..training.schedules import TrainingSet
 
 # %% ../../nbs/sampling/07_steps.ipynb #f786586e
@@ -68,6 +71,15 @@ class Posterior:
         net = model.network
         self.ramps = ramp_table(net.ramps, self.x) if net.ramps else ()
         self.network = replace(net, n_in=net.n_in + sum(net.ramps), ramps=())  # it is given the ramps
+        self.replays = self.x.is_cuda
+        self._steps: dict[Any, Callable] = {}
+
+    def bound(self, step: Callable, *constants: Any) -> Callable:
+        """`step(self, *constants, *tensors)` as a function of the tensors alone. A GPU replays it as a graph."""
+        if (step, constants) not in self._steps:
+            function = partial(step, self, *constants)
+            self._steps[step, constants] = Replayed(function) if self.replays else function
+        return self._steps[step, constants]
 
     def tensor(self, array: np.ndarray) -> Tensor:
         """`array`, on the device."""
@@ -94,21 +106,39 @@ class Posterior:
         squares = add_at(torch.zeros_like(values), self.node, theta**2)
         return gibbs(values, squares, gammas, self.parent, self.levels)
 
-# %% ../../nbs/sampling/07_steps.ipynb #c50f7ec3
+# %% ../../nbs/sampling/07_steps.ipynb #b2bf566f
+def _density(post: Posterior, w: Tensor, P: Tensor) -> tuple[Tensor, Tensor]:
+    """The log density on all rows, and the gradient of its likelihood."""
+    logs, pull = post.log_likelihood(w, slice(None), post.weights)
+    return logs - (P * w**2).sum(-1) / 2, pull
+
+
+def _exact_step(
+    post: Posterior,
+    w: Tensor,
+    u: Tensor,
+    density: Tensor,
+    pull: Tensor,
+    P: Tensor,
+    scale: Tensor,
+    size: Tensor,
+) -> tuple[Tensor, ...]:
+    """The first four tensors after half a kick, a move and half a kick, and then the energy error."""
+    u, first = kick(u, scale * (pull - P * w), size / 2)
+    w = w + size * scale * u
+    new_density, pull = _density(post, w, P)
+    u, second = kick(u, scale * (pull - P * w), size / 2)
+    return w, u, new_density, pull, first + second - (new_density - density)
+
+
 def _glide(
     post: Posterior, theta: Tensor, u: Tensor, P: Tensor, C: Tensor, size: Tensor, orders: Orders
 ) -> tuple:
-    def density_and_pull(w: Tensor) -> tuple[Tensor, Tensor]:
-        logs, pull = post.log_likelihood(w, slice(None), post.weights)
-        return logs - (P * w**2).sum(-1) / 2, pull
-
     scale, w, v, errors = (P + C).rsqrt(), theta, u, []
-    density, pull = density_and_pull(w)
+    density, pull = post.bound(_density)(w, P)
     for _ in range(orders.length):
-        v, first = kick(v, scale * (pull - P * w), size / 2)
-        before, (density, pull) = density, density_and_pull(w := w + size * scale * v)
-        v, second = kick(v, scale * (pull - P * w), size / 2)
-        errors.append(first + second - (density - before))
+        w, v, density, pull, error = post.bound(_exact_step)(w, v, density, pull, P, scale, size)
+        errors.append(error)
     kept = (torch.stack(errors).abs() < orders.limit).all(0)  # NaN fails this too
     error = torch.stack(errors).square().mean(0).where(kept, orders.limit**2)
     seen = error, ~kept, (pull**2).where(kept[:, None], 0)

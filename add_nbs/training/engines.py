@@ -20,7 +20,8 @@ from torch import Tensor
 from ..errors import UserError, require_choice
 from ..networks.base import BayesianNetwork
 from .cuda_graphs import GraphEngine
-from .gpu.engine import TritonEngine, device_name, why_no_kernels
+from .gpu.admission import device_name, why_no_kernels
+from .gpu.engine import TritonEngine
 from .gpu.launcher import ELSEWHERE
 from .gpu.packing import kernel_for
 from .schedules import Check, Chunk, TrainingSet, go_on

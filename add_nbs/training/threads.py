@@ -18,16 +18,26 @@ import torch
 from .host import usual_settings
 from .schedules import Check
 
-# %% ../../nbs/training/05_threads.ipynb #67398228
+# %% ../../nbs/training/05_threads.ipynb #35b0f103
+_CHANGING = threading.Lock()  # held while new threads would start with 1
+
+
 @contextmanager
 def one_torch_thread() -> Iterator[None]:
-    """Hold torch to one thread, and restore it afterwards."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
+    """Hold torch to one thread in the calling thread alone, and restore it afterwards."""
+    before = 1
     try:
+        with _CHANGING:
+            before = torch.get_num_threads()
+            if before > 1:
+                torch.set_num_threads(1)
+                restorer = threading.Thread(target=torch.set_num_threads, args=[before])
+                restorer.start()
+                restorer.join()
         yield
     finally:
-        torch.set_num_threads(before)
+        if before > 1:
+            torch.set_num_threads(before)
 
 # %% ../../nbs/training/05_threads.ipynb #c272947c
 T = TypeVar("T")

@@ -159,7 +159,7 @@ def rival_fits(profile: Profile) -> list[Fit]:
         del methods["ngboost"]
     seed, most_rows = profile.count("seed", least=0), profile.count("leaderboard.gp_rows")
     return [
-        Fit(train_rival, dict(dataset=dataset, method=method, split=split), own | {"seed": seed}, gpu=False)
+        Fit(train_rival, dict(dataset=dataset, method=method, split=split), own | {"seed": seed})
         for method, own in methods.items()
         for dataset, split in leaderboard_splits(profile)
         if method != "gp" or dataset not in DATASETS or 0.9 * DATASETS[dataset].rows <= most_rows
@@ -173,9 +173,7 @@ def train_estimator(job: Job) -> list[Outcome]:
     for fit in job.fits:
         train, test = standard_splits(len(y), fit["split"] + 1)[-1]
         smaller = {name: fit[name] for name in ("steps", "members") if fit[name]}
-        model = BNNRegressor(random_state=fit.seed() % 2**31, device=job.device, **smaller).fit(
-            X[train], y[train]
-        )
+        model = BNNRegressor(random_state=fit.seed() % 2**31, **smaller).fit(X[train], y[train])
         size = {
             "n_parameters": model.n_parameters_,
             "depth": model.depth_,

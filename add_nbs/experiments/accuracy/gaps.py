@@ -58,7 +58,7 @@ def fit_gap(job: Job) -> list[Outcome]:
 def _fits(profile: Profile) -> list[Fit]:
     settings = profile.sizes("gaps", "steps", least=0)
     return [
-        Fit(fit_gap, {"dataset": dataset, "split": column}, settings, gpu=False)
+        Fit(fit_gap, {"dataset": dataset, "split": column}, settings)
         for dataset in profile.datasets("gaps.datasets")
         for column in range(min(profile.count("gaps.splits"), PUBLISHED.get(dataset, (1,))[0]))
     ]

@@ -27,7 +27,7 @@ def fits(profile: Profile) -> list[Fit]:
     fits = rival_fits(profile)
     for dataset, split in leaderboard_splits(profile):
         labels = {"dataset": dataset, "method": "bnn", "split": split}
-        fits.append(Fit(train_estimator, labels, settings, gpu=False))
+        fits.append(Fit(train_estimator, labels, settings))
     return fits
 
 

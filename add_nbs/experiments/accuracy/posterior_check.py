@@ -51,15 +51,15 @@ def _rows(fit: Fit) -> TrainingSet:
 _Curves = tuple[np.ndarray, np.ndarray]
 
 
-def _horseshoe(fit: Fit, data: TrainingSet, device: str) -> _Curves:
+def _horseshoe(fit: Fit, data: TrainingSet) -> _Curves:
     net = HorseshoeNet(1, 100, family=fit["method"], likelihood=GaussianNoise(0.05), seed=fit.seed("start"))
-    train(net, data, horseshoe_schedule(fit["steps"]), [fit.seed("train")], device=device)
+    train(net, data, horseshoe_schedule(fit["steps"]), [fit.seed("train")])
     f, variances = mixture([net], _GRID[:, None], 1000, fit.seed("test"))
     return f[None], np.broadcast_to(variances, f.shape)[None]
 
 
-def _ensemble(fit: Fit, data: TrainingSet, device: str) -> _Curves:
-    settings = dict(steps=fit["steps"], noise="constant", device=device, random_state=fit.seed() % 2**31)
+def _ensemble(fit: Fit, data: TrainingSet) -> _Curves:
+    settings = dict(steps=fit["steps"], noise="constant", random_state=fit.seed() % 2**31)
     model = BNNRegressor(inference="variational", **settings).fit(data.x, data.y)
     f, variances = model.to_torch().mixture(torch.tensor(_GRID[:, None]))
     return f.numpy()[None], variances.numpy()[None]
@@ -74,7 +74,7 @@ def _on_grid(theta: np.ndarray) -> _Curves:
     return means.numpy(), variances.numpy()
 
 
-def _mean_field(fit: Fit, data: TrainingSet, device: str) -> _Curves:
+def _mean_field(fit: Fit, data: TrainingSet) -> _Curves:
     import jax
     from numpyro import infer, optim
 
@@ -90,15 +90,15 @@ def _mean_field(fit: Fit, data: TrainingSet, device: str) -> _Curves:
     return _on_grid(np.array(found["theta"]))
 
 
-def _sampler(fit: Fit, data: TrainingSet, device: str) -> _Curves:
+def _sampler(fit: Fit, data: TrainingSet) -> _Curves:
     return _on_grid(sample(_MODEL, data, Plan(2000, fit["chain_steps"], draws=250), 4, fit.seed()))
 
 
-def _nuts(fit: Fit, data: TrainingSet, device: str) -> _Curves:
+def _nuts(fit: Fit, data: TrainingSet) -> _Curves:
     return _on_grid(nuts(_MODEL, data, 4, fit["nuts_draws"], fit.seed()))
 
 
-_METHODS: dict[str, tuple[Callable[[Fit, TrainingSet, str], _Curves], str]] = {
+_METHODS: dict[str, tuple[Callable[[Fit, TrainingSet], _Curves], str]] = {
     "factorised": (_horseshoe, ORANGE),
     "structured": (_horseshoe, GREEN),
     "ensemble": (_ensemble, PURPLE),
@@ -111,7 +111,7 @@ _METHODS: dict[str, tuple[Callable[[Fit, TrainingSet, str], _Curves], str]] = {
 def fit_curve(job: Job) -> list[Outcome]:
     """Fit the curve by the method that the label names, and score it in the gap."""
     (fit,) = job.fits
-    chains, variances = _METHODS[fit["method"]][0](fit, data := _rows(fit), job.device)
+    chains, variances = _METHODS[fit["method"]][0](fit, data := _rows(fit))
     f, sd = np.concatenate(chains), np.sqrt(np.concatenate(variances))
     band, gap = np.quantile(f, [0.05, 0.5, 0.95], 0), Mixture(f[:, _GAP], sd[:, _GAP]).blurred(1 / 3)
     targets = _curve(_GRID[_GAP]) + _NOISE * np.random.default_rng(fit["split"]).normal(size=(50, _GAP.sum()))
@@ -133,7 +133,7 @@ def _fits(profile: Profile) -> list[Fit]:
     if settings["nuts_draws"] and find_spec("numpyro") is None:
         raise UserError("posterior-check needs NumPyro, which is not installed: pip install numpyro")
     return [
-        Fit(fit_curve, {"method": method, "split": split}, settings, gpu=False)
+        Fit(fit_curve, {"method": method, "split": split}, settings)
         for method in _METHODS
         for split in range(profile.count("posterior.seeds"))
         if settings["nuts_draws"] or method not in ("mean field", "NUTS")

@@ -82,7 +82,7 @@ def _fit(table: RealTable, method: str, split: int, size: dict[str, Any]) -> Fit
     settings |= {"version": version(LIBRARY_OF[method])} if method in LIBRARY_OF else {}
     notes: dict[str, Any] = dict(rows=len(table.X), columns=table.X.shape[1], version=settings.get("version"))
     notes |= dict(source=table.source, credit=table.credit, reading=table.notes)
-    return Fit(task, labels, settings, gpu=False, data=(table.X, table.y.to_numpy()), notes=notes)
+    return Fit(task, labels, settings, data=(table.X, table.y.to_numpy()), notes=notes)
 
 # %% ../../../nbs/results/accuracy/05_real_tables.ipynb #9408ba54
 def fits(profile: Profile) -> list[Fit]:

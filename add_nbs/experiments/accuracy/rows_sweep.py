@@ -69,7 +69,7 @@ METHODS = {
 def _fits(profile: Profile) -> list[Fit]:
     settings = profile.sizes("sweep", "steps", least=0)
     return [
-        Fit(fit_size, dict(rows=n, method=method, split=split), settings, gpu=False)
+        Fit(fit_size, dict(rows=n, method=method, split=split), settings)
         for n in map(int, profile.names("sweep.rows"))
         for method in METHODS
         for split in range(profile.count("sweep.seeds"))

@@ -114,7 +114,7 @@ def _fits(profile: Profile) -> list[Fit]:
     seeds, splits = (range(profile.count(f"size.{name}")) for name in ("seeds", "splits"))
 
     def fits(task: Any, numbers: range, **labels: Any) -> list[Fit]:
-        return [Fit(task, labels | {"split": n}, settings, (), gpu=False) for n in numbers]
+        return [Fit(task, labels | {"split": n}, settings) for n in numbers]
 
     found = []
     for name in profile.names("size.known", problems.KNOWN):

@@ -67,7 +67,7 @@ def _fits(profile: Profile) -> list[Fit]:
         raise UserError("small-data needs NGBoost, which is not installed: pip install ngboost")
     settings = profile.sizes("small", "steps", least=0)
     return [
-        Fit(fit_small, dict(problem=problem, method=method, split=split), settings, gpu=False)
+        Fit(fit_small, dict(problem=problem, method=method, split=split), settings)
         for problem in profile.names("small.problems")
         for method in _METHODS
         for split in range(profile.count("small.seeds"))

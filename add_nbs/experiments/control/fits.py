@@ -125,5 +125,5 @@ def control_fits(profile: Profile) -> list[Fit]:
         for seed in range(profile.count("rl.seeds")):
             for method, width, depth in [("true task", 0, 0), *methods, ("sampler", 16, 3)]:
                 labels = dict(task=task, split=seed, method=method, width=width, depth=depth)
-                fits.append(Fit(learn_in_model, labels, settings, gpu=False))
+                fits.append(Fit(learn_in_model, labels, settings))
     return fits

@@ -35,8 +35,7 @@ def fits(profile: Profile) -> list[Fit]:
             task,
             dict(dataset=target, rows=rows, method=method, prior=p, hyperprior=h, split=seed),
             shared | own,
-            stacks_over=("split", "dataset"),
-            kernel=True,
+            gpu=True,
         )
         for target, rows, (task, method, p, h, own) in cases
         for seed in range(profile.count("depth.seeds"))

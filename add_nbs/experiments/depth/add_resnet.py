@@ -143,10 +143,7 @@ def _fits(profile: Profile) -> list[Fit]:
     settings = profile.sizes("resnet", "first_steps", "steps", "width", "blocks")
     settings["kl_weight"] = profile.number("resnet.kl_weight")
     (name,) = profile.names("resnet.images", ["fashion-mnist", "digits"])
-    return [
-        Fit(fit_all, dict(images=name, split=n), settings, (), gpu=False)
-        for n in range(profile.count("resnet.seeds"))
-    ]
+    return [Fit(fit_all, dict(images=name, split=n), settings) for n in range(profile.count("resnet.seeds"))]
 
 # %% ../../../nbs/results/depth/08_add_resnet.ipynb #716c49ae
 _TARGETS = [  # a claim, its formula, and the least that will do

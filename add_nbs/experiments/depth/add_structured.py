@@ -85,7 +85,7 @@ def fit_posteriors(job: Job) -> list[Outcome]:
     data = [TrainingSet(split.x_train, split.y_train) for split in splits]
     nets = [network(fit, data[0].x.shape[1]) for fit in job.fits]
     schedule = search_schedule(first["steps"], first["batch_size"])
-    train(nets, data, schedule, [shared_seed(fit, "train") for fit in job.fits], first["engine"], job.device)
+    train(nets, data, schedule, [shared_seed(fit, "train") for fit in job.fits], first["engine"])
     for fit, net, rows, split in zip(job.fits, nets, data, splits, strict=True):
         net.em_step()
         judge = Judge(rows, seed=shared_seed(fit, "judge"))
@@ -108,8 +108,7 @@ def fits(profile: Profile) -> list[Fit]:
             fit_posteriors,
             dict(dataset=dataset, method=prior, posterior=posterior, split=split),
             settings | {"engine": "auto" if posterior == "factorised" else "torch"},
-            stacks_over=("split", "posterior"),
-            stacks_on_cpu=posterior != "factorised",
+            stacks_over=() if posterior == "factorised" else ("split", "posterior"),
         )
         for dataset, prior, posterior, split in product(datasets, PRIORS, POSTERIORS, splits)
     ]

@@ -37,12 +37,6 @@ def _outcome(scores: dict[str, float], net: BayesResNet) -> Outcome:
     return Outcome(row, {"moments": moments, "row_moments": moments.mean(-1)})
 
 
-def _carry_in_tau(net: BayesResNet, variance: float) -> None:
-    for layer in net.layers():
-        layer.base_variance = 1.0
-        layer.tau.fill_(variance)
-
-
 def train_resnets(job: Job) -> list[Outcome]:
     """Train and score one residual network, or one ensemble of them, for each fit."""
     fit, splits = job.fits[0], job.splits()
@@ -50,10 +44,6 @@ def train_resnets(job: Job) -> list[Outcome]:
     model = {name: fit[name] for name in ("width", "depth", "hyperprior", "base_variance")}
     seeds = [each.seed("member", m) for each in job.fits for m in range(members)]
     nets = [recipe.network(n_in, seed, prior=fit["method"], **model) for seed in seeds]
-    if len({each["base_variance"] for each in job.fits}) > 1:
-        assert fit["method"] == "fixed"
-        for i, net in enumerate(nets):
-            _carry_in_tau(net, job.fits[i // members]["base_variance"])
     data = [TrainingSet(split.x_train, split.y_train) for split in splits for _ in range(members)]
     steps = fit.settings.get("steps") or fit["epochs"] * steps_per_epoch(n_rows, fit["batch_size"])
     train(nets, data, recipe.schedule(nets[0], n_rows, steps, fit["batch_size"]), seeds, device=job.device)
@@ -86,16 +76,14 @@ def resnet_fits(
     )  # labels make seeds, and the stored runs have this one
     labels: dict[str, Any] = dict(dataset=dataset, method=method, recipe=stream, depth=depth)
     labels |= dict(hyperprior=hyperprior, base_variance=base_variance)
-    stacks_over = ("split", "base_variance") if method == "fixed" else ("split",)
     splits = range(profile.count("add.splits"))
     return [
         Fit(
             train_resnets,
             labels | {"split": split},
             settings,
-            stacks_over,
             notes={"recipe": recipe},
-            kernel=True,
+            gpu=True,
         )
         for split in splits
     ]
@@ -103,17 +91,16 @@ def resnet_fits(
 # %% ../../../nbs/results/depth/06_fits.ipynb #97aa7c8f
 def train_dropout(job: Job) -> list[Outcome]:
     """Choose dropout's rate and precision on training rows, refit, and score."""
-    splits, first, seeds = job.splits(), job.fits[0], [fit.seed() for fit in job.fits]
+    (fit,), (split,) = job.fits, job.splits()
     names = "rates", "precisions", "search_epochs", "epochs", "depth", "width", "batch_size"
-    nets = fit_dropout(splits, seeds, device=job.device, **{name: first[name] for name in names})
+    net = fit_dropout(split, fit.seed(), **{name: fit[name] for name in names})
     return [
         Outcome(score_networks([net], split, fit["draws"], fit.seed("test")) | {"rate": net.rate.item()}, {})
-        for fit, net, split in zip(job.fits, nets, splits, strict=True)
     ]
 
 
 def train_pbp(job: Job) -> list[Outcome]:
-    """Fit and score PBP. It updates row by row, so it stays on the CPU whatever the job's device."""
+    """Fit and score PBP."""
     (fit,), (split,) = job.fits, job.splits()
     model = fit_pbp(split.x_train, split.y_train, fit["depth"], fit["width"], fit["passes"], fit.seed())
     return [Outcome(split_scores(split, *model.predict(split.x_test)), {})]
@@ -134,7 +121,7 @@ def baseline_fits(profile: Profile, dataset: str) -> list[Fit]:
     fits, splits = [], range(profile.count("add.splits"))
     for task, method, recipe, depth, settings in methods:
         labels = dict(dataset=dataset, method=method, recipe=recipe, depth=depth)
-        fits += [Fit(task, labels | {"split": s}, settings, gpu=task is not train_pbp) for s in splits]
+        fits += [Fit(task, labels | {"split": s}, settings) for s in splits]
     return fits
 
 # %% ../../../nbs/results/depth/06_fits.ipynb #56ddf705

@@ -34,12 +34,10 @@ class Fit:
     task: Callable[["Job"], list[Outcome]]
     labels: dict[str, Any]
     settings: dict[str, Any]
-    stacks_over: tuple[str, ...] = ("split",)
-    gpu: bool = True
+    stacks_over: tuple[str, ...] = ()
+    gpu: bool = False
     data: Any = field(default=None, repr=False, compare=False)  # its own table, whose digest must be a label
     notes: dict[str, Any] = field(default_factory=dict)  # for its row, with no part in its seed or cache key
-    stacks_on_cpu: bool = False
-    kernel: bool = False
 
     def __getitem__(self, name: str) -> Any:
         return self.labels[name] if name in self.labels else self.settings[name]

@@ -74,8 +74,7 @@ def _on_splits(
     settings |= profile.sizes("hs", "draws")
     splits = 1 if labels["dataset"] == YEAR else splits
     return [
-        Fit(task, labels | {"split": split}, settings, kernel=task is not train_vmgs)
-        for split in range(splits)
+        Fit(task, labels | {"split": split}, settings, gpu=task is not train_vmgs) for split in range(splits)
     ]
 
 
@@ -100,13 +99,10 @@ def horseshoe_fits(
 
 # %% ../../../nbs/results/horseshoe/11_fits.ipynb #5137a9ba
 def train_vmgs(job: Job) -> list[Outcome]:
-    """Train and score one VMG network for each fit."""
-    first, splits, seeds = job.fits[0], splits_of(job), [fit.seed() for fit in job.fits]
-    nets = fit_vmg(splits, seeds, first["width"], first["steps"], pseudo=first["pseudo"], device=job.device)
-    fits = zip(job.fits, nets, splits, strict=True)
-    return [
-        Outcome(score_networks([net], split, fit["draws"], fit.seed("test")), {}) for fit, net, split in fits
-    ]
+    """Train and score a VMG network."""
+    (fit,), (split,) = job.fits, splits_of(job)
+    net = fit_vmg(split, fit.seed(), fit["width"], fit["steps"], fit["pseudo"])
+    return [Outcome(score_networks([net], split, fit["draws"], fit.seed("test")), {})]
 
 
 def vmg_fits(profile: Profile, dataset: str, trained_on: str = "most") -> list[Fit]:

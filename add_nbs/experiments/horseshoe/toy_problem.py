@@ -121,11 +121,9 @@ def toy_outcome(fit: Fit, net: HorseshoeNet, toy: Toy) -> Outcome:
 
 
 def toy_fits(profile: Profile, task: Callable[[Job], list[Outcome]], **labels: Any) -> list[Fit]:
-    """One fit with these labels for each draw of the data. Fits with different starts may share a job."""
+    """One fit with these labels for each draw of the data."""
     settings, splits = profile.sizes("toy", "steps", "draws"), range(profile.count("toy.seeds"))
-    return [
-        Fit(task, labels | {"split": split}, settings, ("split", "start"), kernel=True) for split in splits
-    ]
+    return [Fit(task, labels | {"split": split}, settings, gpu=True) for split in splits]
 
 # %% ../../../nbs/results/horseshoe/02_toy_problem.ipynb #bc0a01e4
 BAND_KEY = (

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from ...errors import UserError
 from .cases import ALL_CASES, HORSESHOE, USUAL_CASES, Case
 from .clock import best_so_far
-from .isolation import isolated
+from ...isolation import isolated
 
 # %% ../../../nbs/experiments/speed/01_bench.ipynb #44f5aab0
 class Contender(NamedTuple):

@@ -129,9 +129,8 @@ def measured(records: Records) -> str:
     peak = next(
         (f", with a measured peak of {r['peak_gflops']:.0f} GFLOP/s" for r in records if "floor_us" in r), ""
     )
-    on_gpu = any(r["device"] != "cpu" for r in records)
     parts = [
-        f"Hardware: {hardware}. One core is used{peak}." + " CUDA has not been measured." * (not on_gpu),
+        f"Hardware: {hardware}. One core is used{peak}.",
         "Versions: " + ", ".join(f"{name} {number}" for name, number in versions.items()) + ".",
         "Microseconds per model and step:",
         markdown(step_table(records)),

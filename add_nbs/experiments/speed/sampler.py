@@ -25,10 +25,10 @@ from ...estimator.targets import likelihood_for
 from ..harness.gallery import markdown
 from ..harness.results import environment
 from .clock import best_so_far
-from .isolation import isolated
 from .large_tables import friedman
 from .measured import Measured, versions_of
 from .sampler_peer import jax_batch_sweeps, jax_exact_sweeps
+from ...isolation import isolated
 from ...sampling.chains import SWEEP
 from ...sampling.kernel import Fused
 from ...sampling.minibatches import BatchOrders, Tiling, coin_words

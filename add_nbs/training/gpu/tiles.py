@@ -62,7 +62,7 @@ def gradient(record: tl.tensor, name: tl.constexpr) -> Any:
 # %% ../../../nbs/training/gpu/02_tiles.ipynb #5dc37ecc
 @triton.jit
 def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> Any:
-    return tl.dot(left, right, total, input_precision="tf32x3")
+    return tl.dot(left, right, total, input_precision="ieee")
 
 
 @triton.jit

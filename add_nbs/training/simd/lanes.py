@@ -11,24 +11,46 @@ __all__ = ['LANES', 'Vector', 'Address', 'Record', 'FLOATS', 'BITS', 'load', 'st
 # %% ../../../nbs/training/simd/01_lanes.ipynb #b1677717
 import operator
 import platform
+import uuid
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, TypeAlias
+from types import FunctionType
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from llvmlite import ir
 from numba import njit, types
-from numba.core import cgutils
+from numba.core import cgutils, config
+from numba.core.compiler import Compiler
 from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
 
+from ...errors import UserError
 from ...fingerprints import code_digest
 
+# %% ../../../nbs/training/simd/01_lanes.ipynb #76b192c4
+class _UniqueSymbols(Compiler):
+    """numba's own compiler, given each function under a name that no other compilation has."""
+
+    def compile_extra(self, function: Any) -> Any:
+        renamed = FunctionType(
+            function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+        )
+        renamed.__qualname__ = f"{function.__qualname__}_{uuid.uuid4().hex}"
+        return super().compile_extra(renamed)
+
 # %% ../../../nbs/training/simd/01_lanes.ipynb #76fb4216
-_OPTIONS = {"error_model": "numpy", "_nrt": False}  # no checks for division by zero, no reference counts
+# No checks for division by zero, and no reference counts.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "pipeline_class": _UniqueSymbols}
+
+
+def _refuse_to_interpret(*arguments: Any) -> NoReturn:
+    raise UserError("add-nbs's kernels run only when compiled, and NUMBA_DISABLE_JIT forbids that. Unset it.")
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. It may not allocate arrays."""
+    if config.DISABLE_JIT:
+        return _refuse_to_interpret
     compiled = njit(nogil=True, **_OPTIONS)(function)
     if function.__module__.startswith("add_nbs."):  # a notebook cell has no file to cache beside
         function.__qualname__ += "_" + code_digest(function.__module__)[:10]
