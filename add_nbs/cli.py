@@ -10,6 +10,7 @@ import argparse
 import errno
 import io
 import json
+import logging
 import os
 import re
 import signal
@@ -363,6 +364,7 @@ def _unwinding_when_terminated() -> Iterator[None]:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     args = parser().parse_args(argv)
+    logging.getLogger("add_nbs.kernels").disabled = getattr(args, "quiet", False)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a column's name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

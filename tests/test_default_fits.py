@@ -148,9 +148,7 @@ def test_the_model_is_less_sure_far_from_the_data():
 CAUTIOUS = pytest.mark.xfail(reason="on nearly separable classes the posterior is too cautious", strict=True)
 
 
-@pytest.mark.parametrize(
-    "table", [load_breast_cancer, *(pytest.param(t, marks=CAUTIOUS) for t in (load_wine, load_digits))]
-)
+@pytest.mark.parametrize("table", [load_breast_cancer, pytest.param(load_wine, marks=CAUTIOUS), load_digits])
 def test_the_classifier_keeps_up_with_logistic_regression(table):
     (x, y), folds = table(return_X_y=True), StratifiedKFold(3, shuffle=True, random_state=0)
     models = (

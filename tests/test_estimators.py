@@ -150,7 +150,7 @@ def test_predictions_are_repeatable_and_independent_of_other_rows():
 
 
 def test_memory_does_not_grow_with_rows_times_draws():
-    model, many = tiny(members=3).fit(X, Y), np.tile(X, (500, 1))
+    model, many = tiny(members=3, steps=6000).fit(X, Y), np.tile(X, (500, 1))
     tracemalloc.start()
     model.predict_dist(many).log_prob(0.0)
     peak = tracemalloc.get_traced_memory()[1]
@@ -244,7 +244,7 @@ def test_bad_files_get_clear_errors(tmp_path):
         "cut short": content[: len(content) // 2],
         "not an add-nbs model, or": pickle.dumps("hello"),
         "but not an add-nbs model": safetensors.torch.save({"w": torch.ones(1)}),
-        "Upgrade add-nbs": content.replace(b'"version":"5"', b'"version":"6"'),
+        "Upgrade add-nbs": content.replace(b'"version":"6"', b'"version":"7"'),
         "checksum": content.replace(b"regression", b"regrassion"),
         "damaged": b"",
     }

@@ -160,4 +160,4 @@ def test_columns_copied_in_blocks_equal_those_taken_one_by_one():
     new = frame.iloc[:, ::-1].set_axis(np.arange(3000) // 2)
     found = encoder.transform(new)
     np.testing.assert_array_equal(found, encoder.transform(new.astype(object)))
-    assert found.shape == (3000, 202) and np.isfinite(found).all()
+    assert found.shape == (3000, 200) and np.isfinite(found).all()

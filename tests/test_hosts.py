@@ -19,7 +19,7 @@ from sklearn.feature_selection import RFE, SelectFromModel, SequentialFeatureSel
 
 from add_nbs import BayesResNet, BNNClassifier, BNNRegressor, HorseshoeNet, load, nn
 from add_nbs.errors import UserError
-from add_nbs.estimator import memory, rows, variational_fit
+from add_nbs.estimator import memory, variational_fit
 from add_nbs.tables.columns import DataWarning
 from add_nbs.training import progress
 from add_nbs.training.schedules import Schedule, TrainingSet
@@ -314,7 +314,7 @@ def test_a_log_file_gets_lines_and_a_terminal_a_bar(settings, monkeypatch):
         monkeypatch.setattr(sys, "stderr", stream)
         BNNRegressor(**settings, verbose=verbose).fit(X, Y)
         said.append(stream and stream.getvalue())
-    assert said[0] in ("training: 0%\n", "sampling: 0%\n") and "\r" in said[1] and said[2] == ""
+    assert said[0] in ("training: 0%\n", "sampling: 0 steps so far\n") and "\r" in said[1] and said[2] == ""
 
 
 @pytest.mark.parametrize("settings", [TRAINED, SAMPLED, TRAINED | dict(prior="horseshoe")])
@@ -337,33 +337,25 @@ def towns(n_rows):
 
 
 @pytest.mark.parametrize("kind", ["variational", "sampled classes", "several targets"])
-def test_encoding_in_blocks_changes_no_answer_and_warns_once(kind, monkeypatch):
+def test_new_and_missing_cells_are_each_reported_once(kind):
     (make, y), new = KINDS[kind], towns(200)
     model = make().fit(towns(700), np.resize(y, (700, *y.shape[1:])))
     new.loc[[3, 150, 199], "town"], new.loc[[70, 71], "area"] = "nowhere", np.nan
-    whole = answers(model, new)
-    monkeypatch.setattr(rows, "_CELLS_PER_BLOCK", 3000)
-    for ours, theirs in zip(answers(model, new), whole, strict=True):
-        assert_allclose(ours, theirs, rtol=1e-12)
+    assert all(np.isfinite(answer).all() for answer in answers(model, new))
     with warnings.catch_warnings(record=True, action="always") as said:
         model.predict(new)
     assert [(w.message.topic, w.message.cells) for w in said] == [
         (("town", "unseen"), 3),
         (("area", "missing"), 2),
     ]
-    if model.task == "regression":
-        dist, targets = model.predict_dist(new), whole[0] + 0.1
-        monkeypatch.undo()
-        assert_allclose(dist.log_prob(targets), model.predict_dist(new).log_prob(targets), rtol=1e-12)
 
 
-def test_a_prediction_never_holds_the_whole_encoded_table(monkeypatch):
-    monkeypatch.setattr(rows, "_CELLS_PER_BLOCK", 100_000)
-    model, new = BNNRegressor(**SHORT).fit(towns(700), np.resize(Y, 700)), towns(40_000)
+def test_a_prediction_never_holds_a_column_for_each_category():
+    model, new = BNNRegressor(**SHORT).fit(towns(700), np.resize(Y, 700)), towns(120_000)
     model.predict(new[:1])
     tracemalloc.start()
     try:
         model.predict(new, return_std=True)
-        assert tracemalloc.get_traced_memory()[1] < len(new) * len(model.encoder_.groups) * 8 / 2
+        assert tracemalloc.get_traced_memory()[1] < len(new) * 50 * 8 / 2
     finally:
         tracemalloc.stop()

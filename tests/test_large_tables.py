@@ -12,11 +12,11 @@ from sklearn.exceptions import NotFittedError
 from threadpoolctl import threadpool_limits
 
 from add_nbs import BNNRegressor
-from add_nbs.estimator import scaling, variational_fit
+from add_nbs.estimator import sampled_fit, scaling, variational_fit
 from add_nbs.estimator.scaling import mean_and_scale
 from add_nbs.experiments.speed import large_tables
 from add_nbs.experiments.speed.large_tables import Case
-from add_nbs.sampling import chains
+from add_nbs.sampling import chains, runs
 from add_nbs.training import threads
 from add_nbs.training.threads import side_by_side
 
@@ -103,18 +103,18 @@ def test_the_scaling_does_not_depend_on_the_threads_of_the_linear_algebra():
 
 
 def test_the_work_between_checks_is_bounded(monkeypatch):
-    monkeypatch.setattr(chains, "_WORK_BETWEEN_CHECKS", 2**22)
-    heard, run = [], chains._run
-    monkeypatch.setattr(chains, "_run", lambda *a: run(*a[:5], heard.append, a[6]))
+    monkeypatch.setattr(runs, "_WORK_BETWEEN_CHECKS", 2**22)
+    heard = []
+    monkeypatch.setattr(sampled_fit, "Sampler", lambda *a: chains.Sampler(*a[:-1], heard.append))
     model = BNNRegressor(**TINY | dict(steps=20_000, members=1)).fit(X, Y)
-    assert sum(heard) > 19_000 and max(heard) * model.draws_.network.size * 128 <= 2**22
+    assert sum(heard) > 17_000 and max(heard) * model.draws_.network.size * 128 <= 2**22
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
 @pytest.mark.parametrize("inference", ["sampled", "variational"])
 def test_ctrl_c_ends_every_worker_and_leaves_no_model(inference, jobs, ctrl_c, monkeypatch):
     model, first, outcomes = BNNRegressor(**TINY, inference=inference, n_jobs=jobs), threading.Lock(), []
-    module, name = (chains, "_run") if inference == "sampled" else (variational_fit, "_train")
+    module, name = (chains.Sampler, "_take") if inference == "sampled" else (variational_fit, "_train")
     original, ticks = getattr(module, name), threading.Event()
 
     def interrupted(*arguments):

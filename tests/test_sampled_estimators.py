@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from add_nbs import BNNClassifier, BNNRegressor, load
 from add_nbs.errors import UserError
-from add_nbs.estimator import sampled_fit
+from add_nbs.estimator import fitting, sampled_fit
 from add_nbs.estimator.report.page import write_report
 from add_nbs.experiments.accuracy.small_problems import small_problem
 from add_nbs.sampling.model import PRIORS
@@ -128,12 +128,14 @@ def test_without_noise_the_functions_pass_through_the_rows():
 
 
 def test_a_warm_start_goes_on_from_the_last_fit_in_fewer_steps(monkeypatch):
-    calls, sample = [], sampled_fit.sample
-    monkeypatch.setattr(
-        sampled_fit,
-        "sample",
-        lambda *a: calls.append((a[2].steps + a[2].exact_steps, a[6] is not None)) or sample(*a),
-    )
+    calls, fit_sampled = [], fitting.fit_sampled
+
+    def watched(*arguments):
+        found = fit_sampled(*arguments)
+        calls.append((found.steps, arguments[5] is not None))
+        return found
+
+    monkeypatch.setattr(fitting, "fit_sampled", watched)
     model = BNNRegressor(members=1, warm_start=True, random_state=0).fit(X[:20], Y[:20])
     assert model.fit(X[:30], Y[:30]).score(X, Y) > 0.95
     model.fit(X[:30, :2], Y[:30])  # other columns
@@ -208,8 +210,8 @@ def test_many_columns_are_covered_in_a_small_file(tmp_path):
 @pytest.mark.parametrize("kind", [BNNRegressor, BNNClassifier])
 def test_the_report_speaks_of_draws(kind, tmp_path):
     y = Y if kind is BNNRegressor else np.where(Y > 0, "up", "down")
-    page = write_report(tmp_path / "report.html", short(kind).fit(X, y), X, y).read_text()
-    assert "256 draws" in page and "R-hat" in page and "ELBO" not in page
+    page = write_report(tmp_path / "report.html", model := short(kind).fit(X, y), X, y).read_text()
+    assert f"{len(model.draws_)} draws" in page and "R-hat" in page and "ELBO" not in page
 
 
 def test_a_classifier_gives_whole_functions():
@@ -228,13 +230,14 @@ def test_a_warm_start_works_on_minibatches_and_as_ramps_are_added():
             m.set_params(steps=100).fit(x[: 2 * rows], y[: 2 * rows]).score(x, y)
             for m in (model, short(width=16))
         )
-        assert 1 - warm < (1 - cold) / 3
+        best = 1 - 0.1**2 / y.var()
+        assert best - warm < (best - cold) / 3
 
 
 def test_an_argument_does_one_thing(monkeypatch):
-    calls, sample = [], sampled_fit.sample
-    monkeypatch.setattr(sampled_fit, "sample", lambda *a: calls.append(a) or sample(*a))
-    short(width=50, depth=4, steps=99, batch_size=8, learning_rate=0.003, members=5).fit(X, Y)
-    [(model, _, plan, chains, *_)] = calls
+    calls, sampler = [], sampled_fit.Sampler
+    monkeypatch.setattr(sampled_fit, "Sampler", lambda *a: calls.append(a) or sampler(*a))
+    fitted = short(width=50, depth=4, steps=99, batch_size=8, learning_rate=0.003, members=5).fit(X, Y)
+    [(model, _, stepping, chains, *_)] = calls
     assert (model.network.width, model.network.depth, chains) == (50, 4, 5)
-    assert (plan.steps + plan.exact_steps, plan.batch_size, plan.rate) == (99, 8, 0.003)
+    assert (fitted.describe()["steps"], stepping.batch_size, stepping.rate) == (99, 8, 0.003)

@@ -232,8 +232,15 @@ def test_a_chain_that_diverges_starts_again(plan):
 
 
 def test_a_chain_that_diverges_twice_is_dropped(monkeypatch):
-    verdicts = iter([True, False, True, False])
-    monkeypatch.setattr(chains, "_is_sound", lambda chain: next(verdicts))
+    healthy, advance = iter([True, False, True, False]), chains.advance
+    spoiled = {}  # by run: the three first attempts, and then the second chain's retry
+
+    def sometimes_nan(run, stage):
+        if id(run) not in spoiled:
+            spoiled[id(run)] = run, 1 if next(healthy) else np.nan
+        return advance(run, stage) * spoiled[id(run)][1]
+
+    monkeypatch.setattr(chains, "advance", sometimes_nan)
     with pytest.warns(ConvergenceWarning, match="1 of 3 chains"):
         assert len(sample(PLAIN, some_data(), Plan(200), chains=3)) == 2
 

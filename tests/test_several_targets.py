@@ -8,6 +8,7 @@ import re
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -23,7 +24,7 @@ from add_nbs import BNNClassifier, BNNRegressor, load
 from add_nbs.cli import main
 from add_nbs.commands.held_out import held_out_rows, score
 from add_nbs.errors import UserError
-from add_nbs.estimator import doubts, estimators, sampled_fit
+from add_nbs.estimator import estimators, fitting
 from add_nbs.estimator.report import page as report
 from add_nbs.tables.columns import DataWarning
 
@@ -105,11 +106,9 @@ def test_one_file_or_a_pickle_holds_the_whole_model(model, tmp_path):
 
 
 def test_a_warm_start_follows_the_names_and_a_refit_forgets(monkeypatch):
-    model, carried, carry = BNNRegressor(**SAMPLED, warm_start=True).fit(X, Y), [], sampled_fit.carried_over
+    model, carried, carry = BNNRegressor(**SAMPLED, warm_start=True).fit(X, Y), [], fitting.carried_over
     cost, wear = (part.draws_ for part in model.estimators_)
-    monkeypatch.setattr(
-        sampled_fit, "carried_over", lambda old, *rest: carried.append(old) or carry(old, *rest)
-    )
+    monkeypatch.setattr(fitting, "carried_over", lambda old, *rest: carried.append(old) or carry(old, *rest))
     assert model.fit(X, Y[["wear", "cost"]]).target_names_ == ["wear", "cost"]
     assert [old.likelihood for old in carried] == [wear.likelihood, cost.likelihood]
     carried.clear()
@@ -288,7 +287,10 @@ def test_a_classifier_is_compared_with_the_shares_of_the_classes(fit):
 
 
 def test_without_a_score_the_fits_own_warning_comes_first(fit, monkeypatch, tmp_path):
-    monkeypatch.setattr(doubts, "no_signal", lambda *_: "It found <nothing>.")
+    fit_target = estimators.fit_target
+    monkeypatch.setattr(
+        estimators, "fit_target", lambda *a: replace(fit_target(*a), no_signal="It found <nothing>.")
+    )
     out = fit(X.join(Y)[:5], ["cost"], "--report", "page.html").out
     assert out.startswith("It found <nothing>.\n") and "no score" in out
     assert first_paragraph((tmp_path / "page.html").read_text("utf-8")) == "It found <nothing>."

@@ -43,7 +43,7 @@ MODELS = sorted(HERE.glob("format-*/*.safetensors"))
 
 
 def test_every_format_has_samples():
-    assert {path.parent.name for path in MODELS} == {f"format-{n}" for n in range(1, 6)}
+    assert {path.parent.name for path in MODELS} == {f"format-{n}" for n in range(1, 7)}
 
 
 @pytest.mark.filterwarnings("ignore::add_nbs.tables.columns.DataWarning")
@@ -55,7 +55,9 @@ def test_a_model_file_opens_and_predicts_as_it_did(path, tmp_path):
         "predict_proba" if model.task == "classification" else "predict_interval",
     )
     predicted, unit = getattr(model, method)(rows), expected.get("target_sd", 1)
-    assert_allclose(predicted, expected["predicted"], atol=1e-5 * unit, rtol=1e-5)
+    # Classifiers of format 4 fell to even odds beyond the training rows, where each sample has its last row.
+    same = slice(-1 if path.parent.name == "format-4" and model.task == "classification" else None)
+    assert_allclose(predicted[same], expected["predicted"][same], atol=1e-5 * unit, rtol=1e-5)
     if "mean" in expected:
         dist = model.predict_dist(rows)
         for name in ("mean", "model_std", "noise_std"):

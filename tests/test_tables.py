@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from add_nbs.errors import UserError
-from add_nbs.estimator import encoding
 from add_nbs.estimator.encoding import Encoder
 from add_nbs.tables import layout
 from add_nbs.tables.columns import DataWarning
@@ -373,10 +372,10 @@ def test_the_encoder_refuses(frame, message):
         Encoder.fit(frame)
 
 
-def test_an_encoding_too_large_for_memory_is_refused(monkeypatch):
-    monkeypatch.setattr(encoding, "MAX_ADDED_CELLS", 20)
-    with pytest.raises(UserError, match="simplify 'c'"):
-        Encoder.fit(pd.DataFrame({"x": range(12), "c": list("abcd") * 3}))
+def test_a_category_takes_one_number_however_many_levels_it_has():
+    frame = pd.DataFrame({"x": range(15_000), "c": [f"level {i % 5000}" for i in range(15_000)]})
+    codes = Encoder.fit(frame).transform(frame)
+    assert codes.shape == (15_000, 2) and len(set(codes[:, 1])) == 5000
 
 
 @pytest.mark.parametrize("key", ["name", "kind", "fill", "categories", "cycles", "marks_gaps", "extra"])

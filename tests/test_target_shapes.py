@@ -62,9 +62,10 @@ def test_ratings_stay_on_their_grid(tmp_path):
     assert 0.9 <= coverage(model, y) < 0.98
 
 
-def test_shares_stay_shares():
+def test_shares_stay_within_given_bounds():
     y = stats.beta.ppf(U, 10 * (mean := stats.logistic.cdf(2 + X[:, 0])), 10 * (1 - mean))
-    model = fitted(y)
+    assert fitted(y).bounds_ == (0, None)  # no rows pile up on 1
+    model = fitted(y, bounds=(0, 1))
     assert model.bounds_ == (0, 1) and np.max(model.predict_interval(3 * X[NEW], 0.99)) <= 1
     assert 0.85 < coverage(model, y) < 0.95
 

@@ -247,17 +247,19 @@ class _Trial:
         held = held & self.y.isin(scoring.classes_).to_numpy() if model.task == "classification" else held
         if held.sum() < FEWEST_ROWS:
             return f"The model was not calibrated: that needs {FEWEST_ROWS} held-out rows."
-        found = scoring._calibrations(self.X[held], self.y[held], self.groups_of(held), shifts=False)
+        found = scoring._calibrated_draws(self.X[held], self.y[held], self.groups_of(held), shifts=False)
         wider = np.zeros(len(found))  # by how much the final model's noise already exceeds the first one's
         if model.task == "regression":
             first, final = (
                 m.predict_dist(self.X[held], self.groups_of(held)).noise_std for m in (scoring, model)
             )
             wider += np.log(final.mean(0) / first.mean(0))
-        changes = zip(found, wider.tolist(), strict=True)
-        model._calibrated(
-            [replace(c, shift=[0.0], moved=0.0, log_factor=c.log_factor - w) for c, w in changes]
-        )
+        calibrated = []
+        for fit, scored, excess in zip(model._fits, found, wider.tolist(), strict=True):
+            own = scored.calibration
+            own = replace(own, shift=[0.0], moved=0.0, log_factor=own.log_factor - excess)
+            calibrated.append(fit.draws.calibrated(own))
+        model._with_draws(calibrated)
         return "The saved model was then calibrated to errors of that size."
 
 # %% ../../nbs/commands/01_fit_table.ipynb #38d843de

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..sampling.minibatches import TILE
 from ..sampling.network import Network
-from ..sampling.passes import backward, begin_pull, forward, workspace
+from ..sampling.passes import backward, begin_pull, forward, passes_of, workspace
 from ..training.simd.arrays import adam
 from add_nbs.training.simd.lanes import (
     FLUSH_TINY,
@@ -52,13 +52,14 @@ def _errors(s: Record, targets: Address) -> None:
 @kernel
 def _steps(table: Any, tiles: Any, rates: Any, done: int) -> None:
     s, mode, m = table[0], swap_float_mode(FLUSH_TINY), np.int64(TILE)
+    passes = passes_of(s)
     for t in range(len(rates)):
-        begin_pull(s)
+        begin_pull(passes)
         for k in range(tiles.shape[1]):
             first = tiles[t, k] * TILE
-            forward(s, s.x + 4 * first * s.columns, m)
+            forward(passes, s.x + 4 * first * s.columns, m)
             _errors(s, s.targets + 4 * first)
-            backward(s, s.x + 4 * first * s.columns, m)
+            backward(passes, s.x + 4 * first * s.columns, m)
         share = 1 / (tiles.shape[1] * TILE)
         for i in range(0, s.size, LANES):
             store(s.pull, i, share * load(s.pull, i) + load(s.decay, i) * load(s.theta, i))
@@ -75,7 +76,7 @@ class Descent:
         width = max((layer.shape[1] for layer in layers[:-1]), default=1)
         net = Network(x.shape[1], width, len(layers) - 1, targets.shape[1], kind="plain")
         self.places, places = [], np.flatnonzero(net.filled)
-        for layer, (rows, columns) in zip(layers, net.shapes, strict=True):
+        for layer, (rows, columns) in zip(layers, net.layer_shapes, strict=True):
             own, places = places[: rows * columns].reshape(rows, columns), places[rows * columns :]
             self.places.append(own[np.r_[: len(layer) - 1, -1], : layer.shape[1]])
         s = workspace(net) | {

@@ -20,8 +20,13 @@ from .removal import smaller
 NEIGHBOURS, REACH, SWAPS = 8, 1.5, 0.3
 
 
-def nearby(x: np.ndarray, z: np.ndarray, columns: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
-    """`n` new rows like `x`. Nearness is measured in `z`, and features of one number in `columns` go together."""
+def nearby(
+    x: np.ndarray, z: np.ndarray, columns: np.ndarray, coded: np.ndarray, n: int, rng: np.random.Generator
+) -> np.ndarray:
+    """`n` new rows like `x`. Nearness is measured in `z`, and features of one number in `columns` go together.
+
+    The features that are `coded`, or that have two values, are taken from a neighbour and never blended.
+    """
     k, low, high = min(NEIGHBOURS, len(x) - 1), x.min(0), x.max(0)
     near = NearestNeighbors(n_neighbors=k, algorithm="brute").fit(z).kneighbors(return_distance=False)
     own = rng.permutation(np.arange(n) % len(x))
@@ -29,7 +34,7 @@ def nearby(x: np.ndarray, z: np.ndarray, columns: np.ndarray, n: int, rng: np.ra
     a, b = REACH * rng.random((n, 1)) * rng.uniform(-0.5, 1, (2, n, 1))
     blended = (start + a * (one - start) + b * (other - start)).clip(low, high)
     swapped = np.where((rng.random((n, columns.max() + 1)) < SWAPS)[:, columns], one, start)
-    return np.where(((x == low) | (x == high)).all(0), swapped, blended)
+    return np.where(coded | ((x == low) | (x == high)).all(0), swapped, blended)
 
 # %% ../../nbs/compact/03_search.ipynb #ffdacde4
 def constant(lesson: Lesson) -> Student:
@@ -100,6 +105,11 @@ def _at_a_cliff(student: Student, tutor: Tutor, held: Lesson, reach: float, step
     return student if held.distance(beyond) > CLIFF * reach else None
 
 
+def _is_hopeless(distances: list[float], left: int, allowed: float) -> bool:
+    """Whether `left` more layers would miss, even if each cut the distance as the last one did."""
+    return distances[-1] * (distances[-1] / distances[-2]) ** left > allowed
+
+
 def search(
     lesson: Lesson, held: Lesson, allowed: float, doubt: float, rng: np.random.Generator, effort: float = 1.0
 ) -> tuple[Student, bool]:
@@ -109,8 +119,11 @@ def search(
     """
     tutor, steps = Tutor(lesson, NATS / allowed, rng), int(effort * RETRAINING)
     tried = [(constant(lesson), tutor)]
-    for start in STARTS:
-        if held.distance(tried[-1][0]) <= allowed:
+    for number, start in enumerate(STARTS):
+        distances = [held.distance(student) for student, _ in tried]
+        if distances[-1] <= allowed or (
+            number > 2 and _is_hopeless(distances, len(STARTS) - number, allowed)
+        ):
             break
         tutor = replace(tutor, rate=start.rate, batch_size=start.batch_size)
         student = Student.untrained([lesson.x.shape[1], *start.widths, lesson.t.shape[1]], rng)

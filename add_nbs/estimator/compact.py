@@ -49,10 +49,9 @@ class CompactNetwork:
         self.distance_ = one_or_all([own.distance for own in found])
         self.within_tolerance_ = one_or_all([own.passes for own in found])
         self.n_parameters_ = sum(own.size for own in found)
-        names, features = (
-            model._column_names(),
-            np.concatenate([net.columns.numpy() for net in self._networks]),
-        )
+        names = model._column_names()
+        used = [part for net in self._networks for part in (net.columns, net.levels[:, 0].long())]
+        features = torch.cat(used).numpy()
         self.inputs_ = [names[j] for j in np.unique(model._columns()[features])]
         if model.task == "classification":
             self.classes_ = model.classes_
@@ -95,6 +94,10 @@ class CompactNetwork:
         """A matplotlib figure of its inputs, units and weights."""
         return self._plot(named=True)
 
+    def _level_name(self, feature: int, level: int) -> str:
+        rule = self._reader._rules()[self._reader._columns()[feature]]
+        return f"{rule.name}={[*rule.categories, '(a gap)'][level]}"
+
     def _plot(self, named: bool) -> Any:
         from add_nbs.estimator.report.pictures import draw_units
 
@@ -103,6 +106,7 @@ class CompactNetwork:
             columns = network.columns[network.features.sources[network.reads.numpy()]].tolist()
             views = (network.reads >= len(network.columns)).tolist()
             inputs = [features[j] + " (log)" * view for j, view in zip(columns, views, strict=True)]
+            inputs += [self._level_name(*level[:2]) for level in network.levels.long().tolist()]
             outputs = [*map(str, getattr(self, "classes_", [target or "target"]))]
             weights = [layer.weight.numpy().T for layer in network.layers if isinstance(layer, nn.Linear)]
             drawn.append((inputs, weights, outputs))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-# %% ../../nbs/estimator/13_copies.ipynb #d5c77f30
+# %% ../../nbs/estimator/13_copies.ipynb #bebfe25d
 def _numbered(columns: np.ndarray) -> np.ndarray:
     """A number for each row, which equal rows share, in the order of their first appearance."""
     keys = np.zeros(len(columns), np.uint64)
@@ -21,36 +21,57 @@ def _numbered(columns: np.ndarray) -> np.ndarray:
 
 
 def _are_real(cells: np.ndarray, y: np.ndarray, counts: np.ndarray, classes: bool) -> bool:
-    """For distinct rows: the number of each one's inputs, its target, and how often it occurs."""
-    repeated, n_cells = counts > 1, cells.max() + 1
-    inputs_recur = len(cells) - n_cells >= repeated.sum() / 10 or n_cells <= 20
-    return bool(inputs_recur and (classes or pd.Series(y).duplicated(keep=False)[repeated].mean() >= 0.5))
+    """Whether chance could have made the repeats, given each distinct row's inputs, target and count.
 
-# %% ../../nbs/estimator/13_copies.ipynb #f173740f
+    Independent rows with the same inputs would sometimes differ in their target, and copies never do.
+    """
+    sizes, repeated = np.bincount(cells, counts), counts > 1
+    shares = np.sort(np.bincount(pd.factorize(y)[0], counts))[-100:] / counts.sum()
+    sizes, how_many = np.unique(sizes[sizes > 1], return_counts=True)
+    by_chance = how_many @ (1 - (shares ** sizes[:, None]).sum(1))  # the cells that would hold two targets
+    inputs_recur = (np.bincount(cells) > 1).sum() >= by_chance / 10 or cells.max() < 20
+    discrete = classes or len(shares) == 2 or pd.Series(y).duplicated(keep=False)[repeated].mean() >= 0.5
+    return bool(inputs_recur and discrete)
+
+# %% ../../nbs/estimator/13_copies.ipynb #3315d258
+def _of_copies(counts: np.ndarray) -> np.ndarray:
+    """The weights of rows that occur so often. The typical row counts once, whatever the others do."""
+    capped = np.minimum(counts, np.quantile(counts, 0.99, method="lower"))
+    return capped / max(np.median(capped), capped.mean() / 2)
+
+# %% ../../nbs/estimator/13_copies.ipynb #ebd75411
+def _of_shares(shares: np.ndarray) -> np.ndarray:
+    """Relative weights, scaled to add up to Kish's effective number of rows."""
+    return shares * shares.sum() / (shares @ shares)
+
+# %% ../../nbs/estimator/13_copies.ipynb #d9187fd4
 class Evidence(NamedTuple):
     """The rows to train on, and their weights."""
 
     rows: np.ndarray
     weights: np.ndarray
-    relative: bool  # whether the weights only say which rows matter more
+    cells: np.ndarray  # a number for each of those rows, which those with the same inputs share
+    tilts: np.ndarray  # for each class, the log of the weight that was taken out of its rows
     copies: int  # how many rows were merged into an earlier one
+    counts: bool = False  # whether each weight is a number of real repeats
 
 
-def evidence(x: np.ndarray, y: np.ndarray, weights: np.ndarray, classes: bool) -> Evidence:
+def evidence(x: np.ndarray, y: np.ndarray, weights: np.ndarray, classes: int = 0) -> Evidence:
     """What a table with positive weights is worth. Only whole numbers can be counts."""
-    cells, whole = _numbered(x), not (weights % 1).any()
+    cells, whole, level = _numbered(x), not (weights % 1).any(), np.zeros(max(classes, 1))
     same = _numbered(np.c_[cells, y])
-    firsts, counts = np.unique(same, return_index=True)[1], np.bincount(same, weights)
-    if whole and counts.max() == 1:
-        return Evidence(firsts, weights, False, 0)
-    repeats = counts if whole else np.bincount(same)
-    if repeats.max() > 1 and _are_real(cells[firsts], y[firsts], repeats, classes):
+    rows = np.unique(same, return_index=True)[1]
+    counts: np.ndarray = np.bincount(same, weights if whole else None)
+    shares = np.bincount(same, weights) / counts  # all 1, unless the weights have fractions
+    if counts.max() > 1 and _are_real(cells[rows], y[rows], counts, bool(classes)):
         if whole:
-            factor = np.gcd.reduce(counts.astype(int)) if len(firsts) >= 12 and np.ptp(counts) else 1
-            return Evidence(np.arange(len(y)), weights / factor, False, 0)
-        firsts, counts = np.arange(len(y)), weights
-    kinds = y[firsts].astype(int) if classes else np.zeros(len(firsts), int)
-    heaviest = max(
-        counts[own] @ counts[own] / counts[own].sum() for own in kinds == np.unique(kinds)[:, None]
-    )
-    return Evidence(firsts, counts / heaviest, bool(np.ptp(counts)), len(y) - len(firsts))
+            factor = np.gcd.reduce(counts.astype(int)) if len(rows) >= 12 and np.ptp(counts) else 1
+            return Evidence(np.arange(len(y)), weights / factor, cells, level, 0, counts=True)
+        rows, counts, shares = np.arange(len(y)), np.ones(len(y)), weights
+    labels, worth = y[rows].astype(int) if classes else np.zeros(len(rows), int), np.empty(len(rows))
+    for label in np.unique(labels):
+        own = labels == label
+        copies = _of_copies(counts[own])
+        worth[own] = copies * _of_shares(shares[own])
+        level[label] = np.log(counts[own] @ shares[own] / worth[own].sum())
+    return Evidence(rows, worth, cells[rows], level - level.mean(), len(y) - len(rows))

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['copied_rows', 'without_summary_rows', 'row_counters', 'code_in', 'missing_codes', 'refuse_code', 'wild_values',
-           'far_targets', 'stray_rows', 'no_signal', 'few_rows', 'mixing']
+           'far_targets', 'stray_rows', 'few_rows', 'mixing']
 
 # %% ../../nbs/estimator/16_doubts.ipynb #16cd904f
 import re
@@ -151,23 +151,6 @@ def stray_rows(y: np.ndarray, stray: np.ndarray, numbers: np.ndarray) -> list[st
     remark = _far(f"the target is {y[row]:.6g} in row {numbers[row]}")
     cure = "If it is right, add an input that explains it, or transform the target."
     return [f"{remark} That row was left out{others}. {cure}"] * bool(stray.any())
-
-# %% ../../nbs/estimator/16_doubts.ipynb #3448a778
-def no_signal(y: np.ndarray, weights: np.ndarray, rows: np.ndarray, predictions: np.ndarray) -> str:
-    """A sentence, if `predictions` for the `rows` that a fit did not see are no better than a constant."""
-    if predictions.ndim == 2:
-        labels, shares = y[rows].astype(int), np.bincount(y.astype(int), weights) / weights.sum()
-        ours, constant = -np.log(predictions[np.arange(len(rows)), labels] + 1e-12), -np.log(shares[labels])
-    else:
-        guesses = predictions, np.average(y, weights=weights)
-        ours, constant = (((y[rows] - guess) / (np.ptp(y) or 1)) ** 2 for guess in guesses)
-    shares = weights[rows] / weights[rows].sum()
-    error = np.linalg.norm(shares * (constant - ours - (gain := shares @ (constant - ours))))
-    found = gain > min(2 * error, 0.1 * np.average(constant, weights=weights[rows]))
-    return (
-        "On rows that it did not train on, the model predicts no better than a constant. "
-        "The inputs may say nothing about the target, and their relevance then means nothing."
-    ) * bool(not found and np.ptp(y))
 
 # %% ../../nbs/estimator/16_doubts.ipynb #e16eab5f
 def few_rows(n_rows: int, sampled: bool, known_noise: bool) -> list[str]:

@@ -17,6 +17,7 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor, nn
 
+from .away import Away
 from .features import Features
 from .recalibrated import Calibration
 from .serving.frozen import Frozen
@@ -45,12 +46,27 @@ class Draws(nn.Module):
     blur = 1 / 3  # the share of the draws' spread that a predictive distribution smooths over
     calibration: Calibration | None = None
 
-    def __init__(self, features: Features, network: Network, theta: Any, likelihood: Likelihood) -> None:
+    def __init__(
+        self,
+        features: Features,
+        network: Network,
+        theta: Any,
+        likelihood: Likelihood,
+        away: Away | None = None,
+    ) -> None:
         super().__init__()
         self.features, self.network, self.likelihood = features, network, likelihood
         self.theta = nn.Parameter(torch.as_tensor(theta).double().flatten(0, -2), requires_grad=False)
-        n = len(self.theta)
-        self.heights = np.random.RandomState(0).permutation(ndtri((np.arange(n) + 0.5) / max(n, 1)))
+        self.n_located = likelihood.n_out - len(
+            likelihood.extras
+        )  # the outputs that do not describe the noise
+        self.away = away or Away.nowhere(features.n_plain, self.n_located)
+        quantiles, rng = (
+            ndtri((np.arange(len(self.theta)) + 0.5) / max(len(self.theta), 1)),
+            np.random.RandomState(0),
+        )
+        # Where each draw lies within the doubt away from the rows: (draws, outputs).
+        self.heights = np.stack([rng.permutation(quantiles) for _ in range(self.n_located)], -1)
 
     def __len__(self) -> int:
         return len(self.theta)
@@ -70,6 +86,15 @@ class Draws(nn.Module):
         """The distance between the values that the target can take, or 0."""
         return self.link.step or float(self.likelihood.name == "count")
 
+    def changed(self, **parts: Any) -> "Draws":
+        """Draws with another `theta`, `likelihood` or `away`, and no calibration."""
+        own: dict[str, Any] = dict(theta=self.theta, likelihood=self.likelihood, away=self.away)
+        return Draws(self.features, self.network, **own | parts)
+
+    def some(self, most: int) -> "Draws":
+        """At most so many of the draws, evenly spaced."""
+        return self.changed(theta=self.theta[:: -(-len(self.theta) // most)])
+
     def calibrated(self, calibration: Calibration | None) -> "Draws":
         """The same networks, under this calibration in the place of any other."""
         (other := copy.copy(self)).calibration = calibration
@@ -78,13 +103,10 @@ class Draws(nn.Module):
     def _adjusted(self, f: Tensor) -> Tensor:
         return self.calibration.outputs(f, self.classifies) if self.calibration else f
 
-    def _completed(self, f: Tensor, inputs: Tensor) -> Tensor:
-        if self.classifies:
-            return self._adjusted(f) / (1 + self.features.outside(inputs) ** 2)
-        if not len(self.features.holes):
-            return self._adjusted(f)
-        arches = f.new_tensor(self.heights)[:, None] * self.features.in_holes(inputs)
-        return self._adjusted(torch.cat([f[..., :1] + arches[..., None], f[..., 1:]], -1))
+    def _completed(self, f: Tensor, drift: Tensor, doubt: Tensor) -> Tensor:
+        """The networks' outputs, with what is added away from the rows, and calibrated."""
+        added = drift + f.new_tensor(self.heights)[:, None] * doubt[:, None]
+        return self._adjusted(f + nn.functional.pad(added, (0, f.shape[-1] - self.n_located)))
 
     def average(self, means: Tensor) -> Tensor:
         """The prediction, from each draw's own."""
@@ -92,7 +114,8 @@ class Draws(nn.Module):
 
     def outputs(self, x: Tensor) -> Tensor:
         """What the likelihood is given: (draws, rows, outputs)."""
-        return self._completed(self.network(self.theta, inputs := self.features(x)), inputs)
+        held, drift, doubt = self.away(self.features(x))
+        return self._completed(self.network(self.theta, held), drift, doubt)
 
     def mixture(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each draw's mean and noise variance, in the target's units: both (draws, rows)."""
@@ -108,15 +131,15 @@ class Draws(nn.Module):
 
     def fast_outputs(self, x: np.ndarray) -> Tensor:
         """As `outputs`."""
-        inputs = self.features.fast(x)
-        return self._completed(torch.from_numpy(self._frozen()(inputs)), torch.from_numpy(inputs))
+        held, drift, doubt = self.away(torch.from_numpy(self.features.fast(x)))
+        return self._completed(torch.from_numpy(self._frozen()(held.numpy())), drift, doubt)
 
     def fast_mixture(self, x: np.ndarray) -> tuple[Tensor, Tensor]:
         """As `mixture`."""
         if self.calibration or not isinstance(self.likelihood, LogisticMixture):
             return self.likelihood.moments(self.fast_outputs(x))
-        arches = self.features.in_holes(torch.from_numpy(inputs := self.features.fast(x))).numpy()
-        both = torch.from_numpy(self._frozen().moments(inputs, self.heights, arches))
+        held, drift, doubt = (part.numpy() for part in self.away(torch.from_numpy(self.features.fast(x))))
+        both = torch.from_numpy(self._frozen().moments(held, drift[:, 0], self.heights[:, 0].copy(), doubt))
         return self.likelihood.in_own_units(*both.unbind(-1))
 
     def in_pieces(self, function: Callable[[np.ndarray, slice], Any], x: Any, threads: int = 1) -> np.ndarray:
@@ -134,12 +157,17 @@ class Draws(nn.Module):
         by_row = self.in_pieces(lambda rows, _: self.fast_mixture(rows)[0][chosen].swapaxes(0, 1), x)
         return by_row.swapaxes(0, 1)
 
-# %% ../../nbs/estimator/05_draws.ipynb #91889bab
-def _in_pieces(function: Any, x: np.ndarray, before: int, size: int, threads: int) -> np.ndarray:
+# %% ../../nbs/estimator/05_draws.ipynb #7ed7ab51
+@usual_settings()
+def in_pieces(
+    function: Callable[[np.ndarray, slice], Any], x: np.ndarray, size: int, threads: int = 1
+) -> np.ndarray:
+    """`function(rows, their place in x)` on `size` rows at a time, joined along the first axis."""
+
     def answer(start: int) -> np.ndarray:
         rows = x[start : start + size].copy()  # of any layout, and perhaps read-only
         with torch.no_grad():
-            return np.asarray(function(rows, slice(before + start, before + start + len(rows))))
+            return np.asarray(function(rows, slice(start, start + len(rows))))
 
     def fill(start: int, _: Check = go_on) -> None:
         joined[start : start + size] = answer(start)
@@ -151,20 +179,6 @@ def _in_pieces(function: Any, x: np.ndarray, before: int, size: int, threads: in
         if threads > 1 and len(starts) > 1:
             side_by_side([partial(fill, start) for start in starts], threads)
         else:
-            [*map(fill, starts)]
+            for start in starts:
+                fill(start)
     return joined
-
-
-@usual_settings()
-def in_pieces(
-    function: Callable[[np.ndarray, slice], Any], x: Any, size: int, threads: int = 1
-) -> np.ndarray:
-    """`function(rows, their place in x)` on `size` rows at a time, joined along the first axis.
-
-    `x` is an array, or yields arrays of consecutive rows.
-    """
-    answers, done = [], 0
-    for block in [x] if isinstance(x, np.ndarray) else x:
-        answers.append(_in_pieces(function, block, done, size, threads))
-        done += len(block)
-    return answers[0] if len(answers) == 1 else np.concatenate(answers)

@@ -22,7 +22,7 @@ from sklearn.utils.validation import check_is_fitted
 from ..errors import DataError, UserError, require_count, require_positive
 from . import given_targets, records
 from . import several_targets as several
-from .calibration import calibration_for
+from .calibration import calibration_for, without_passed_bounds
 from .compact import CompactNetwork
 from .compact_fit import MOST_REAL, TOLERANCE, find_compact
 from .distribution import PredictiveDistribution
@@ -32,14 +32,13 @@ from .effects import main_effects
 from .fitting import Fit, fit_target, usable_rows
 from .memory import require_memory
 from .model_files import from_bytes, model_bytes, read_model
-from .random_effects import InGroups
+from .random_effects import in_groups
 from .reader import Reader
-from .recalibrated import Calibration
 from .requests import Request, read_arguments
 from .seeds import as_generator, as_random_state
 from .serving.onnx_files import WithSpread, write_onnx
 from .summary import description, in_words
-from .targets import require_support
+from .targets import onto_bounds, require_support
 from .weights import row_weights
 from ..files import write_atomically
 from ..priors.hyperpriors import HyperPrior
@@ -73,7 +72,7 @@ class _BNN(Reader):
         The prior on the variances of ARD and ADD. "auto" is an inverse gamma for sampling, and otherwise log-uniform.
     depth, width : the hidden layers, and the units in each, among which the prior chooses. "auto" follows the data.
     members : how many chains are run, or how many variational networks are trained.
-    steps : those of each chain or network. "auto" follows the data.
+    steps : those of each chain or network. "auto" goes on while left-out rows gain by it.
     batch_size, learning_rate : those of the steps on minibatches.
     engine : "auto", "fused", "torch", or for a variational fit "triton".
     noise : "auto", "constant", "input-dependent", or its known standard deviation in the target's units.
@@ -85,20 +84,24 @@ class _BNN(Reader):
     random_state : a seed, or a numpy Generator or RandomState. None draws from numpy's global stream.
     verbose : whether to show progress on standard error: a bar on a terminal, and elsewhere a line a minute.
     inference : "auto", "sampled" or "variational"
-        "auto" samples, at any size, unless the hyper-prior (log-uniform, or your own) or the engine cannot.
-    warm_start : whether a sampled fit goes on from the last one, in a third of the steps. Pass all the rows.
+        "auto" samples, at any size, unless the hyper-prior (log-uniform, or your own) cannot be sampled.
+    warm_start : whether a sampled fit goes on from the last one, in few steps. Pass all the rows.
     likelihood : "auto", "mixture", "gaussian", "student-t", "log-normal" or "count". For regression only.
         "auto" is the mixture, which learns the shape of the noise. With a known noise or a variational fit it is
         the Gaussian. Student's t and counts (a negative binomial) have constant noise.
-    effort : "fast", "default" or "best". It scales steps="auto", and "best" also doubles members="auto".
+    effort : "fast", "default" or "best". How small a gain is worth more time; "best" also doubles members="auto".
     bounds : "auto", None, or (low, high) with None for an open end: what the target cannot pass.
         "auto" reads them off the targets, so one that is never negative is never predicted to be.
         For the mixture only.
+    power : "auto", or the power to which the likelihood is raised. 1 is Bayes' rule.
+        "auto" takes 3 or 9, a tempered posterior, only where left-out rows are clearly predicted better for it.
 
     Attributes
     ----------
     inference_ : "sampled" or "variational".
     likelihood_, bounds_ : those that a regression used.
+    power_ : the power that was used.
+    validation_ : the number of left-out "rows", and their scores beside a constant's. None if there were too few.
     depth_, widths_ : the hidden layers of `compact()`, and the units in each. A linear model has none.
         With prune=False, those of the networks that were fitted.
     n_parameters_ : the numbers in all draws.
@@ -134,6 +137,7 @@ class _BNN(Reader):
         likelihood: str = "auto",
         effort: str = "default",
         bounds: Any = "auto",
+        power: float | str = "auto",
     ) -> None:
         self.prior, self.hyperprior, self.depth, self.width = prior, hyperprior, depth, width
         self.members, self.steps = members, steps
@@ -142,6 +146,7 @@ class _BNN(Reader):
         self.n_jobs, self.random_state, self.verbose = n_jobs, random_state, verbose
         self.inference, self.warm_start = inference, warm_start
         self.likelihood, self.effort, self.bounds = likelihood, effort, bounds
+        self.power = power
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -173,7 +178,7 @@ class _BNN(Reader):
         for name in _fitted_names(self):
             delattr(self, name)
         request, rng = self.check_arguments(), as_random_state(self.random_state)
-        earlier = {fit.name if old[1:] else None: fit.draws for fit in old if self.warm_start}
+        earlier = {fit.name if old[1:] else None: fit for fit in old if self.warm_start}
         X, y, sample_weight, groups = without_summary_rows(X, y, sample_weight, groups)
         x = self._inputs(X, fitting=True)
         targets, weights = self._targets(y, len(x)), row_weights(sample_weight, len(x))
@@ -181,7 +186,7 @@ class _BNN(Reader):
         for name, target in targets.items():
             which, seed = (name, int(rng.randint(2**31))) if len(targets) > 1 else (None, rng)
             with several.naming(which):
-                rows = usable_rows(request, self._feature_names(), x, target, weights, groups)
+                rows = usable_rows(request, self._number_names(), x, target, weights, groups)
                 several.warn_once(rows.doubts, which, said)
                 fits.append(fit_target(request, self, rows, name, seed, earlier.get(which)))
                 several.warn_once([fits[-1].no_signal], which, said)
@@ -191,7 +196,7 @@ class _BNN(Reader):
     def _keep(self, fits: list[Fit]) -> Self:
         """Take these fits, and the attributes that follow from them."""
         first, shared = fits[0], several.shared_doubts(fits)
-        self._fits, self._means = fits, first.draws.features.mean.numpy()[: self.n_features_in_]
+        self._fits, self._means = fits, first.draws.features.mean.numpy()
         self.target_name_, self.n_rows_, self.input_range_ = first.name, first.n_rows, first.input_range
         self.members_ = several.one_or_all([fit.members for fit in fits])
         self.n_parameters_ = sum(fit.n_parameters for fit in fits)
@@ -227,7 +232,7 @@ class _BNN(Reader):
             return x
         if first.groups is None:
             raise UserError("This model was fitted without groups. Leave them out, or give them to fit too.")
-        return InGroups(x, groups, first.groups, int(first.draws.features.groups))
+        return in_groups(x, groups, first.groups)
 
     def _threads(self) -> int:
         return torch.get_num_threads() if self.n_jobs is None else joblib.effective_n_jobs(self.n_jobs)
@@ -251,20 +256,22 @@ class _BNN(Reader):
         """Adjust the distribution or the probabilities to rows that the model was not fitted to, such as the latest.
 
         It needs 19 rows or more, replaces any earlier calibration, and is saved with the model.
+        A guessed bound that these rows pass is lifted.
         """
-        return self._calibrated(self._calibrations(X, y, groups))
+        return self._with_draws(self._calibrated_draws(X, y, groups))
 
-    def _calibrations(self, X: Any, y: Any, groups: Any, shifts: bool = True) -> list[Calibration]:
+    def _calibrated_draws(self, X: Any, y: Any, groups: Any, shifts: bool = True) -> list[Draws]:
+        """Each target's draws, calibrated to these rows."""
         x, found = self._checked(X, groups), []
         for fit, own in zip(self._fits, several.columns_of(y, self._target_names()), strict=True):
             with several.naming(fit.name if self._fits[1:] else None):
                 known = self._known_targets(fit, own, len(x))
-            found.append(calibration_for(fit.draws.calibrated(None), x, known, shifts))
+            draws = without_passed_bounds(fit.draws.calibrated(None), known)
+            found.append(draws.calibrated(calibration_for(draws, x, known, shifts)))
         return found
 
-    def _calibrated(self, found: list[Calibration]) -> Self:
-        pairs = zip(self._fits, found, strict=True)
-        return self._keep([replace(fit, draws=fit.draws.calibrated(own)) for fit, own in pairs])
+    def _with_draws(self, found: list[Draws]) -> Self:
+        return self._keep([replace(fit, draws=own) for fit, own in zip(self._fits, found, strict=True)])
 
     inference_ = _per_target(
         lambda fit: fit.how["inference"], 'How it was fitted: "sampled" or "variational".'
@@ -278,6 +285,14 @@ class _BNN(Reader):
         "The median R-hat of a sampled model's predictions at some training rows. It is 1 if the chains agree.",
     )
     ess_ = _per_target(lambda fit: fit.how["ess"], "The median effective sample size of those predictions.")
+    power_ = _per_target(
+        lambda fit: fit.how["power"],
+        "The likelihood's power. 1 is Bayes' rule, and more is a tempered posterior.",
+    )
+    validation_ = _per_target(
+        lambda fit: fit.how["validation"] and dict(fit.how["validation"]),
+        "The count of the left-out rows, and their scores beside a constant's. None if no rows were left out.",
+    )
     widths_ = _per_target(lambda fit: fit.widths, str(Fit.widths.__doc__))
     depth_ = _per_target(lambda fit: len(fit.widths), "The number of those layers. 0 is a linear model.")
 
@@ -313,8 +328,11 @@ class _BNN(Reader):
             raise UserError(f"Give rows like the training rows, as compact(X): {why}.")
         if len(x := self._some_rows(X, MOST_REAL)) < 10:
             raise UserError(f"compact needs at least 10 rows like the training rows, and X has {len(x)}.")
+        held, taught = np.split(x, [len(x) // 5 * (len(x) >= 50)])
         fits = [
-            replace(fit, compact=find_compact(fit.draws, x, self._columns(), fit.relevance, tolerance))
+            replace(
+                fit, compact=find_compact(fit.draws, taught, held, self._columns(), fit.relevance, tolerance)
+            )
             for fit in self._fits
         ]
         return CompactNetwork(self, fits)
@@ -384,9 +402,9 @@ class BNNRegressor(RegressorMixin, _BNN):
         return given_targets.numeric_targets(y, n_rows)
 
     def _known_targets(self, fit: Fit, y: Any, n_rows: int) -> np.ndarray:
-        link = fit.draws.link
-        y = given_targets.numbers(y, n_rows).clip(link.low, link.high)  # a bound may have been a guess
-        require_support(fit.draws.likelihood.name, None, y, lambda row: f"row {row}, counting from 0")
+        bounds = None if fit.how["guessed_bounds"] else (fit.draws.link.low, fit.draws.link.high)
+        y = onto_bounds(given_targets.numbers(y, n_rows), bounds)
+        require_support(fit.draws.likelihood.name, bounds, y, lambda row: f"row {row}, counting from 0")
         return y
 
     def _distribution(self, x: Any) -> PredictiveDistribution:

@@ -34,9 +34,14 @@ def memory_limit() -> float:
     return min(limit for limit in limits if limit > 0)
 
 # %% ../../nbs/estimator/32_memory.ipynb #f7cfba6f
-def require_memory(n_in: int, width: int, depth: int, chains: int = 0, device: str = "cpu") -> None:
-    """Refuse a network that cannot be trained in this process's memory, or sampled by so many `chains`."""
-    weights = width * (n_in + width * (depth - 1) + 1)
+def require_memory(
+    n_in: int, width: int, depth: int, chains: int = 0, device: str = "cpu", levels: int = 0
+) -> None:
+    """Refuse a network that cannot be trained in this process's memory, or sampled by so many `chains`.
+
+    `levels` counts the weights that are looked up for categories, beside the layers.
+    """
+    weights = width * (n_in + width * (depth - 1) + 1) + levels
     to_train = weights * (40 if device == "cpu" else 8) + 4 * 4 * 4096 * width
     needed = weights * (12 + 24 * chains) + 10_000 * chains if chains else to_train
     if needed > (limit := memory_limit()):

@@ -9,7 +9,6 @@ __all__ = ['FORMAT', 'VERSION', 'model_bytes', 'from_bytes', 'read_model']
 import hashlib
 import json
 import stat
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,56 +17,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import DataError
-from .draws import Draws
-from .features import Features
-from .old_formats import OldDraws, upgraded
-from .recalibrated import Calibration
-from .several_targets import SideBySide
-from ..sampling.likelihoods import Categorical, Count, Gaussian, LogNormal, StudentT
-from ..sampling.link import Link
-from ..sampling.logistic import LogisticMixture
-from ..sampling.network import Network
-
-# %% ../../nbs/estimator/28_model_files.ipynb #2546a01f
-_LIKELIHOODS: dict[str, Any] = {
-    kind.name: kind for kind in (LogisticMixture, Gaussian, StudentT, LogNormal, Count, Categorical)
-}
-
-
-def _stored(draws: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    if isinstance(draws, SideBySide):
-        records, each = zip(*map(_stored, draws.targets), strict=True)
-        tensors = {f"targets.{i}.{name}": t for i, own in enumerate(each) for name, t in own.items()}
-        return {"targets": records}, tensors
-    calibration = {"calibration": asdict(draws.calibration)} if draws.calibration else {}
-    if isinstance(draws, OldDraws):
-        return draws.as_read[0] | calibration, draws.as_read[1]
-    likelihood = {"name": draws.likelihood.name, **asdict(draws.likelihood)}
-    return {"network": asdict(draws.network), "likelihood": likelihood} | calibration, draws.state_dict()
-
-
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
-
-
-def _restored(record: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
-    def under(prefix: str) -> dict[str, Tensor]:
-        return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
-
-    if "targets" in record:
-        return SideBySide([_restored(own, under(f"targets.{i}.")) for i, own in enumerate(record["targets"])])
-    if calibration := record.pop("calibration", None):
-        return _restored(record, tensors).calibrated(Calibration(**calibration))
-    if "network" not in record:
-        return OldDraws(record, tensors)
-    fields = _with_tuples(record["likelihood"])
-    fields |= {"link": Link(**_with_tuples(fields["link"]))} if "link" in fields else {}
-    features = Features(**{name: t.numpy() for name, t in under("features.").items()})
-    network = Network(**_with_tuples(record["network"]))
-    return Draws(features, network, tensors["theta"], _LIKELIHOODS[fields.pop("name")](**fields))
+from .old_formats import upgraded
+from .stored_draws import restored, stored
 
 # %% ../../nbs/estimator/28_model_files.ipynb #f658d514
-FORMAT, VERSION = "add-nbs", 5
+FORMAT, VERSION = "add-nbs", 6
 
 
 def _checksum(record: str, tensors: dict[str, Tensor]) -> str:
@@ -102,7 +56,7 @@ def _require_readable(path: Path) -> None:
 
 def model_bytes(draws: Any, record: dict[str, Any]) -> bytes:
     """The file of some draws and a JSON record about them."""
-    networks, state = _stored(draws)
+    networks, state = stored(draws)
     single = {
         name: t.float() for name, t in state.items() if t.is_floating_point() and (t.float() == t).all()
     }
@@ -114,8 +68,9 @@ def model_bytes(draws: Any, record: dict[str, Any]) -> bytes:
 
 def _opened(metadata: dict[str, str], tensors: dict[str, Tensor]) -> tuple[Any, dict[str, Any]]:
     record = json.loads(metadata["record"])
-    draws = _restored(networks := record.pop("networks"), tensors)
-    return draws, record if int(metadata["version"]) >= 4 else upgraded(record, networks, draws)
+    if (version := int(metadata["version"])) < VERSION:
+        return upgraded(version, record, tensors)
+    return restored(record.pop("networks"), tensors), record
 
 
 def from_bytes(content: bytes) -> tuple[Any, dict[str, Any]]:

@@ -15,8 +15,7 @@ from sklearn.utils.validation import check_array, validate_data
 
 from ..errors import UserError
 from .encoding import Encoder, Rule, warn_of_cells
-from .rows import encoded
-from ..tables.columns import checked_values, counted
+from ..tables.columns import counted
 
 # %% ../../nbs/estimator/19_reader.ipynb #32f2fec1
 def require_finite(name: str, values: np.ndarray, cure: str) -> None:
@@ -80,6 +79,15 @@ class Reader(BaseEstimator):
     def _feature_names(self) -> list[str]:
         return self.encoder_.feature_names if self.encoder_ else self._column_names()
 
+    def _levels(self) -> dict[int, int]:
+        """For the place of each coded feature, how many levels it has."""
+        return self.encoder_.levels if self.encoder_ else {}
+
+    def _number_names(self) -> dict[int, str]:
+        """The names of all other features, by their places."""
+        coded = self._levels()
+        return {place: name for place, name in enumerate(self._feature_names()) if place not in coded}
+
     def _column_names(self) -> list[str]:
         return self.encoder_.columns if self.encoder_ else [f"x{i}" for i in range(self.n_features_in_)]
 
@@ -92,15 +100,15 @@ class Reader(BaseEstimator):
         if self.input_range_ is None:
             return
         firsts = np.searchsorted(self._columns(), range(self.n_features_in_))
-        ends = _ends(x) if isinstance(x, np.ndarray) else None
+        ends = _ends(x)
         for rule, j, relevance in zip(self._rules(), firsts, self.relevance_, strict=True):
             if rule.kind not in ("number", "date") or not relevance > 0:
                 continue
             low, high = seen = self.input_range_[:, j]
             least, most = low - FAR * (high - low), high + FAR * (high - low)
-            if ends is not None and least <= ends[0, j] and ends[1, j] <= most:
+            if least <= ends[0, j] and ends[1, j] <= most:
                 continue
-            values = x[:, j] if ends is not None else checked_values(x.values[rule.name], rule.kind)
+            values = x[:, j]
             if (far := (values < least) | (values > most)).any():
                 shown = (np.datetime64(int(e // 1), "D") if rule.kind == "date" else f"{e:.6g}" for e in seen)
                 first = index[far.argmax()] if isinstance(index, pd.Index) else far.argmax()
@@ -117,10 +125,8 @@ class Reader(BaseEstimator):
 
     def _some_rows(self, X: Any, most: int) -> np.ndarray:
         """The features of at most so many of the rows, in a random order."""
-        x, rng = self._inputs(X), np.random.default_rng(0)
-        blocks = [x] if isinstance(x, np.ndarray) else x
-        some = np.vstack([b[rng.permutation(len(b))[: -(-most * len(b) // len(x))]] for b in blocks])
-        return rng.permutation(some)[:most]
+        x = self._inputs(X)
+        return x[np.random.default_rng(0).permutation(len(x))[:most]]
 
     def _inputs(self, X: Any, fitting: bool = False) -> Any:
         if fitting:
@@ -147,4 +153,4 @@ class Reader(BaseEstimator):
             X = pd.DataFrame(array, columns=self.encoder_.columns).infer_objects()
         if not len(X):
             raise UserError("X has no rows.")
-        return self.encoder_.transform(X) if fitting else encoded(self.encoder_, X)
+        return self.encoder_.transform(X)

@@ -6,10 +6,9 @@
 __all__ = ['CELLS_PER_PIECE', 'mean_and_scale', 'learn_features', 'training_set']
 
 # %% ../../nbs/estimator/03_scaling.ipynb #ce587fbb
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
-import torch
 from threadpoolctl import threadpool_limits
 
 from .features import Features, added_inputs, ramps_allowed, tame_range
@@ -45,7 +44,7 @@ def mean_and_scale(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray,
         variance += shares[at] @ np.square(piece, out=piece)
     return mean * unit, np.where(np.ptp(ends, axis=0) > 4e-15 * largest, np.sqrt(variance) * unit, np.inf)
 
-# %% ../../nbs/estimator/03_scaling.ipynb #63e59541
+# %% ../../nbs/estimator/03_scaling.ipynb #0aa9bf8c
 _ENOUGH_ROWS = 20_000  # to place the ramps
 
 
@@ -53,41 +52,43 @@ def learn_features(
     x: np.ndarray,
     weights: np.ndarray,
     ramps: bool,
-    categories: Sequence[tuple[int, int]] = (),
-    groups: int = 0,
+    levels: Mapping[int, int] | None = None,
+    groups: bool = False,
 ) -> Features:
-    """The scaling and the added inputs that suit these raw rows. The last two arguments are as in `Features`."""
-    (mean, scale), wild, numbers = mean_and_scale(x, weights), np.zeros(x.shape[1], bool), 0
-    plain = ~np.isin(np.arange(x.shape[1]), [j for span in categories for j in range(*span)])
-    ranges = np.array(
-        [tame_range(column) if own else (0, 1) for column, own in zip(x.T, plain, strict=True)], float
-    )
-    scale[~plain] = 1
-    for j in np.flatnonzero(plain):
-        column, (low, high) = x[:, j], ranges[j]
+    """The scaling and the added inputs that suit these raw rows.
+
+    `levels` counts those of each coded column. The categories are put in order of that count, the least first.
+    """
+    categories = sorted((levels or {}).items(), key=lambda category: category[1])
+    numbers = np.setdiff1d(np.arange(x.shape[1]), [column for column, _ in categories])
+    mean, scale = (both[numbers] for both in mean_and_scale(x, weights))
+    ranges, wild, varied = [tame_range(x[:, j]) for j in numbers], np.zeros(len(numbers), bool), 0
+    for i, (low, high) in enumerate(ranges):
+        column = x[:, numbers[i]]
         if column.min() < low or column.max() > high:
-            wild[j], (mean[j], scale[j]) = True, mean_and_scale(column.clip(low, high), weights)
+            wild[i], (mean[i], scale[i]) = True, mean_and_scale(column.clip(low, high), weights)
         if ((low < column) & (column < high)).any():
-            numbers += 1
-        elif scale[j] < np.inf:
-            scale[j] = high - low
+            varied += 1
+        elif scale[i] < np.inf:
+            scale[i] = high - low
     every = -(-len(x) // _ENOUGH_ROWS)
     columns = (
-        (np.r_[column[::every].clip(*ends), ends if every > 1 else []] - m) / s if own else np.zeros(1)
-        for column, ends, m, s, own in zip(x.T, ranges, mean, scale, plain, strict=True)
+        (np.r_[x[::every, j].clip(*ends), ends if every > 1 else []].astype(float) - m) / s
+        for j, ends, m, s in zip(numbers, ranges, mean, scale, strict=True)
     )
-    added = added_inputs(columns, wild, ramps * ramps_allowed(len(x), numbers))
-    features = Features(mean, scale, **added, categories=categories, groups=groups)
-    ends = np.where(plain, [x.min(0), x.max(0)], [[0], [1]])
-    features.box = features(torch.tensor(ends))[:, : x.shape[1]]
-    return features
+    added = added_inputs(columns, wild, ramps * ramps_allowed(len(x), varied))
+    return Features(mean, scale, **added, categories=categories, groups=groups)
 
 # %% ../../nbs/estimator/03_scaling.ipynb #9c4611e8
 def training_set(
-    features: Features, likelihood: Likelihood, x: np.ndarray, y: np.ndarray, weights: np.ndarray, seed: int
+    features: Features,
+    likelihood: Likelihood,
+    x: np.ndarray,
+    y: np.ndarray,
+    weights: np.ndarray,
+    order: np.ndarray,
 ) -> TrainingSet:
-    """Raw rows as training sees them, in a random order."""
-    order = np.random.default_rng(seed).permutation(len(x))
+    """Raw rows as training sees them, in this `order`."""
     inputs = np.empty((len(x), len(features.sources)), "f4")
     for at, piece in _pieces(x, order, 8 * inputs.shape[1]):
         inputs[at] = features.fast(piece)

@@ -13,7 +13,7 @@ from .doubts import mixing
 from .fitting import Fit
 from .records import listed
 from .several_targets import shared_doubts
-from ..tables.columns import counted
+from ..tables.columns import counted, rounded
 
 # %% ../../nbs/estimator/22_summary.ipynb #5c856704
 def description(model: Any, fits: list[Fit]) -> dict[str, Any]:
@@ -44,11 +44,12 @@ def _described(model: Any, fit: Fit) -> dict[str, Any]:
     found |= dict(
         doubts=fit.doubts, groups=fit.groups and len(fit.groups), calibrated=bool(draws.calibration)
     )
+    found |= {key: how[key] for key in ("power", "steps", "validation", "direct_share")}
     if how["inference"] == "sampled":
         found |= dict(draws=len(draws), rhat=how["rhat"], ess=how["ess"])
     return found
 
-# %% ../../nbs/estimator/22_summary.ipynb #25b533f9
+# %% ../../nbs/estimator/22_summary.ipynb #30d0419b
 def _some(words: list[str]) -> str:
     more = f", and {len(words) - 12} more" if len(words) > 12 else ""
     return (", ".join(words[:12]) or "none") + more
@@ -65,6 +66,27 @@ def _networks(found: dict[str, Any], how: dict[str, Any]) -> list[str]:
         f"Each has {counted(how['depth'], 'hidden layer')} of {how['width']} units.",
         *mixing(found["rhat"]),
     ]
+
+
+def _checks(found: dict[str, Any]) -> list[str]:
+    """What the direct path carries, what the left-out rows showed, and whether the posterior is tempered."""
+    lines = []
+    if found["direct_share"] is not None:
+        lines.append(
+            f"The direct path, of lines, curves and categories' effects, carries {found['direct_share']:.0%} of the fit, "
+            "and the hidden layers the rest."
+        )
+    if scores := found["validation"]:
+        key, name = ("rmse", "RMSE") if "rmse" in scores else ("log_loss", "log loss")
+        lines.append(
+            f"On {scores['rows']:,} rows that were left out until the last draws, the {name} was "
+            f"{rounded(scores[key])}, against {rounded(scores['constant_' + key])} for a constant."
+        )
+    if found["power"] != 1:
+        lines.append(
+            f"The likelihood is raised to the power {found['power']:g}: this is a tempered posterior, and not Bayes' rule."
+        )
+    return lines
 
 # %% ../../nbs/estimator/22_summary.ipynb #d0d67041
 def size_in_words(found: dict[str, Any], pruned: bool) -> str:
@@ -113,6 +135,7 @@ def _lines(found: dict[str, Any], how: dict[str, Any]) -> list[str]:
         *filter(None, [found["no_signal"]]),
         f"{found['task'].capitalize()}{target} from {found['rows']:,} rows, with the {found['prior']} prior.",
         *_networks(found, how),
+        *_checks(found),
         size_in_words(found, how["prune"]),
         f"Inputs by relevance: {_some([f'{name} {value:.2f}' for name, value in ranked if value >= 0.01])}.",
         f"Hardly or not used: {_some([name for name, value in ranked if value < 0.01])}.",

@@ -4,14 +4,18 @@
 
 # %% auto #0
 __all__ = ['FEWEST_ROWS', 'KNEE', 'PER_DOUBLING', 'MOST_STRAYS', 'LIKELIHOODS', 'MOST_COUNT', 'Bounds', 'find_grid',
-           'find_bounds', 'find_stretch', 'stray_targets', 'misfits', 'require_support', 'onto_bounds',
-           'likelihood_for']
+           'find_bounds', 'reach_of_a_line', 'find_stretch', 'stray_targets', 'misfits', 'require_support',
+           'onto_bounds', 'likelihood_for']
 
 # %% ../../nbs/estimator/04_targets.ipynb #a327d258
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import KFold, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from ..errors import UserError
 from .features import tame_range
@@ -62,13 +66,12 @@ def find_bounds(y: np.ndarray) -> tuple[float, float]:
     if len(y) < FEWEST_ROWS or len(values) < 2:
         return low, high
     if values[0] >= 0:
-        full = (top for top in (1.0, 100.0) if values[-1] <= top and (y > 0.95 * top).sum() >= FEWEST_ROWS)
-        low, high = 0.0, next(full, high)
+        low = 0.0
     low = values[0] if _piles_up(counts) else low
     return float(low), float(values[-1] if _piles_up(counts[::-1]) else high)
 
 # %% ../../nbs/estimator/04_targets.ipynb #faa8034d
-KNEE, PER_DOUBLING = 10.0, 5.0
+KNEE, PER_DOUBLING = 10.0, 0.5
 
 
 def _spread(y: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
@@ -80,20 +83,41 @@ def _spread(y: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
     return mean, scale
 
 
-def find_stretch(y: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
-    """The knots of a link, on whose hidden scale the targets have mean 0 and variance 1."""
+_ROWS_FOR_A_LINE = 5000
+
+
+def reach_of_a_line(x: np.ndarray, y: np.ndarray) -> float:
+    """How far from their median a ridge regression predicts targets that it has not seen."""
+    distances = abs(y - np.median(y))
+    rows = np.union1d(np.arange(0, len(y), -(-len(y) // _ROWS_FOR_A_LINE)), np.argsort(-distances)[:100])
+    line = make_pipeline(StandardScaler(), Ridge())
+    predicted = cross_val_predict(
+        line, x[rows].astype(float), y[rows], cv=KFold(min(5, len(rows)), shuffle=True, random_state=0)
+    )
+    borne_out = np.minimum(abs(predicted - np.median(y)), distances[rows])
+    return float(borne_out.max())
+
+
+def find_stretch(y: np.ndarray, weights: np.ndarray, x: np.ndarray | None = None) -> dict[str, Any]:
+    """The knots of a link, on whose hidden scale the targets have mean 0 and variance 1.
+
+    It is straight as far as a line in the inputs `x` can follow the targets.
+    """
     values, counts = np.unique(y, return_counts=True)
     others = y[y != values[counts.argmax()]] if counts.max() > len(y) / 4 and len(values) > 2 else y
     lower, middle, upper = np.quantile(others, [0.1, 0.5, 0.9])
     usual = (upper - lower) / 2.56 or _spread(y, weights)[1]
-    reach = np.array([middle - values[0], values[-1] - middle]) / (KNEE * usual)
+    reach, knee = np.array([middle - values[0], values[-1] - middle]) / usual, KNEE
+    if x is not None and KNEE < reach.max() < 1e14:
+        knee = max(KNEE, reach_of_a_line(x, y) / usual)
+    reach /= knee
     if reach.max() > 1e14:
         raise UserError(
             f"The targets run from {values[0]:g} to {values[-1]:g}, too far for one scale. Fit their logarithm."
         )
     down, up = (np.arange(1 + np.ceil(np.log2(max(side, 1)))) for side in reach)
-    ys = middle + usual * KNEE * np.r_[-(2 ** down[::-1]), 2**up]
-    zs = np.r_[-KNEE - PER_DOUBLING * down[::-1], KNEE + PER_DOUBLING * up]
+    ys = middle + usual * knee * np.r_[-(2 ** down[::-1]), 2**up]
+    zs = knee * np.r_[-1 - PER_DOUBLING * down[::-1], 1 + PER_DOUBLING * up]
     mean, scale = _spread(broken_line(y, tuple(ys), tuple(zs)), weights) if len(values) > 1 else (0.0, 1.0)
     return {"zs": tuple(((zs - mean) / scale).tolist()), "ys": tuple(ys.tolist())}
 
@@ -153,21 +177,28 @@ def onto_bounds(y: np.ndarray, bounds: Bounds | None) -> np.ndarray:
     return y
 
 # %% ../../nbs/estimator/04_targets.ipynb #f9cd468a
-def _mixture(y: np.ndarray, weights: np.ndarray, varies: bool, bounds: Bounds | None) -> Likelihood:
+def _mixture(
+    y: np.ndarray, weights: np.ndarray, varies: bool, bounds: Bounds | None, x: np.ndarray | None
+) -> Likelihood:
     low, high = bounds or find_bounds(y)
-    link = Link(low=low, high=high, **find_stretch(y, weights), **find_grid(y))
+    link = Link(low=low, high=high, **find_stretch(y, weights, x), **find_grid(y))
     centre, beside = broken_line(np.array([0, 1e-2]), link.zs, link.ys).tolist()
     firm = bool(bounds or y.min() == low == 0), bool(bounds)
     return LogisticMixture(centre, 100 * (beside - centre), varies, link=link, firm=firm)
 
 
 def likelihood_for(
-    name: str, noise: str | float, bounds: Bounds | None, y: np.ndarray, weights: np.ndarray
+    name: str,
+    noise: str | float,
+    bounds: Bounds | None,
+    y: np.ndarray,
+    weights: np.ndarray,
+    x: np.ndarray | None = None,
 ) -> Likelihood:
     """The likelihood of this `name`, scaled to the targets. With `bounds` None, the mixture finds its own."""
     varies = noise != "constant"
     if name == "mixture":
-        return _mixture(y, weights, varies, bounds)
+        return _mixture(y, weights, varies, bounds, x)
     if name == "count":
         centre = np.log(max(np.average(y, weights=weights), 1 / weights.sum()))
         return Count(float(centre), limits=(-5.0, 3.0), top=float(np.log1p(y.max())))

@@ -14,7 +14,7 @@ import numpy as np
 from .gibbs import EXTREME
 from .minibatches import FORGETTING, FRICTION, TILE, BatchOrders, Tiling
 from .model import Model
-from .passes import backward, begin_pull, end_pull, forward, workspace
+from .passes import backward, begin_pull, end_pull, forward, passes_of, workspace
 from .slopes import likelihood_fields, tile_slopes
 from .steps import Chains, Orders, Seen
 from ..training.schedules import TrainingSet
@@ -46,15 +46,16 @@ from add_nbs.training.simd.lanes import (
 @part
 def _pull(s: Record, tiles: Address, count: int, rows: int) -> float:
     """Fill `s.pull` from some tiles of so many rows. The result is their log-likelihood."""
-    begin_pull(s)
+    passes = passes_of(s)
+    begin_pull(passes)
     logs = 0.0
     for i in range(count):
         first = get_index(tiles, i) * rows
         x, m = s.x + 4 * first * s.columns, min(rows, s.rows - first)
-        forward(s, x, m)
+        forward(passes, x, m)
         logs += tile_slopes(s, first, m)
-        backward(s, x, m)
-    end_pull(s)
+        backward(passes, x, m)
+    end_pull(passes)
     return logs
 
 
@@ -209,7 +210,12 @@ class Fused:
         s |= dict(x=data.x, rows=len(data), all_tiles=np.arange(len(data) // TILE + 1, dtype="i4"))
         for name, column in {"y": targets[:, 0], "upper": targets[:, -1], "weights": data.weights}.items():
             s[name] = np.pad(column, (0, LANES), "edge")
+        s["power"] = 1.0
         self.fields, self.records = s, Records([s])
+
+    def aim(self, rows: int, power: float) -> None:
+        """Read only the first `rows` rows from now on, and raise their likelihood to this `power`."""
+        self.records.table["rows"], self.records.table["power"] = rows, power
 
     def _run(self, chains: Chains, c: int, sweeps: Any, *orders: Any) -> Any:
         places = dict.fromkeys(vars(chains), self.filled) | {"values": np.arange(self.fields["nodes"])}

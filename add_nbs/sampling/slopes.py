@@ -175,7 +175,7 @@ def tile_slopes(s: Record, first: int, m: int) -> float:
     """The log-likelihood of `m` rows from `first` on. Their outputs `s.f` become its gradients."""
     sums = splat(0)
     for r in range(0, m, LANES):
-        f, y, weight = s.f + 4 * r, load(s.y, first + r), load(s.weights, first + r)
+        f, y, weight = s.f + 4 * r, load(s.y, first + r), s.power * load(s.weights, first + r)
         if s.kind == _MIXTURE:
             logs = _mixture(s, f, y, load(s.upper, first + r), weight)
         elif s.kind == _CLASSES:

@@ -65,7 +65,8 @@ class Posterior:
 
     def __init__(self, model: Model, data: TrainingSet, device: str | torch.device = "cpu") -> None:
         self.model, self.device, (tree, node, _) = model, device, model.groups
-        self.x, self.y, self.weights = (self.tensor(a.copy()) for a in (data.x, data.y, data.weights))
+        self.table = [self.tensor(a.copy()) for a in (data.x, data.y, data.weights)]
+        self.x, self.y, self.weights = self.table
         self.node, self.parent = self.tensor(node), self.tensor(tree.parent)
         self.levels = [self.tensor(tree.level == level) for level in range(tree.level.max(), 0, -1)]
         net = model.network
@@ -73,6 +74,12 @@ class Posterior:
         self.network = replace(net, n_in=net.n_in + sum(net.ramps), ramps=())  # it is given the ramps
         self.replays = self.x.is_cuda
         self._steps: dict[Any, Callable] = {}
+
+    def aim(self, rows: int, power: float) -> None:
+        """Read only the first `rows` rows from now on, and raise their likelihood to this `power`."""
+        self.x, self.y, weights = (column[:rows] for column in self.table)
+        self.weights = power * weights
+        self._steps.clear()
 
     def bound(self, step: Callable, *constants: Any) -> Callable:
         """`step(self, *constants, *tensors)` as a function of the tensors alone. A GPU replays it as a graph."""

@@ -17,17 +17,20 @@ class _Lines(tqdm):
     SECONDS, due = 60.0, -float("inf")
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
-        if msg is None and self.total and time.monotonic() >= self.due:
-            done = (
-                f"{self.n} of {self.total} fits done" if self.unit == "fit" else f"{self.n / self.total:.0%}"
-            )
+        if msg is None and self.total != 0 and time.monotonic() >= self.due:
+            if self.total is None:
+                done = f"{self.n:,} {self.unit}s so far"
+            elif self.unit == "fit":
+                done = f"{self.n} of {self.total} fits done"
+            else:
+                done = f"{self.n / self.total:.0%}"
             print(f"{self.desc.removesuffix(': ')}: {done}", file=sys.stderr, flush=True)
             self.due = time.monotonic() + self.SECONDS
         return False  # there is nothing for tqdm to erase
 
 
-def progress_bar(what: str | None, total: int, shown: bool, unit: str = "step", done: int = 0) -> tqdm:
-    """A count of steps or of fits on standard error, if it is to be `shown`."""
+def progress_bar(what: str | None, total: int | None, shown: bool, unit: str = "step", done: int = 0) -> tqdm:
+    """A count of steps or of fits on standard error, if it is to be `shown`. The `total` may be unknown."""
     shown = shown and sys.stderr is not None
     options: dict[str, Any] = dict(desc=what, total=total, initial=done, unit=unit, disable=not shown)
     if shown and not sys.stderr.isatty():

@@ -16,7 +16,7 @@ from ...sampling.likelihoods import Likelihood
 from ...sampling.logistic import PARTS, LogisticMixture, minus_dilog
 from ...sampling.minibatches import TILE
 from ...sampling.network import Network
-from ...sampling.passes import add_up_ramps, forward, workspace
+from ...sampling.passes import add_up_ramps, forward, passes_of, workspace
 from ...sampling.slopes import held_log_scale, likelihood_fields, log1p, mixture_part
 from add_nbs.training.simd.lanes import (
     FLUSH_TINY,
@@ -82,18 +82,20 @@ def _moments(s: Record, f: Address) -> None:
 
 # %% ../../../nbs/estimator/serving/01_frozen.ipynb #1b7df1f9
 @kernel
-def _answer(table: Any, theta: Any, x: Any, heights: Any, arches: Any, out: Any) -> None:
+def _answer(table: Any, theta: Any, x: Any, heights: Any, away: Any, out: Any) -> None:
     s, mode = table[0], swap_float_mode(FLUSH_TINY)
     for draw in range(len(theta)):
         s.theta = np.int64(theta[draw].ctypes.data)
-        add_up_ramps(s)
+        add_up_ramps(passes_of(s))
         for first in range(0, len(x), TILE):
             m = min(TILE, len(x) - first)
-            forward(s, np.int64(x[first].ctypes.data), m)
+            forward(passes_of(s), np.int64(x[first].ctypes.data), m)
             for r in range(0, m, LANES):
                 if len(heights):
-                    arch = load(np.int64(arches.ctypes.data), first + r)
-                    store(s.f, r, load(s.f, r) + heights[draw] * arch)
+                    drift, doubt = np.int64(away[0].ctypes.data), np.int64(away[1].ctypes.data)
+                    store(
+                        s.f, r, load(s.f, r) + load(drift, first + r) + heights[draw] * load(doubt, first + r)
+                    )
                     _moments(s, s.f + 4 * r)
                 for k in range(out.shape[1]):
                     store(np.int64(out[draw, k].ctypes.data), first + r, load(s.f, k * TILE + r))
@@ -108,23 +110,23 @@ class Frozen:
         self.theta = aligned(len(theta), len(network.filled))
         self.theta[:, network.filled] = theta
         pieces = likelihood.pieces if isinstance(likelihood, LogisticMixture) else np.zeros((0, 5))
-        self.fields = likelihood_fields(likelihood) | dict(
-            pieces=pieces.astype("f4"), corners=len(pieces), theta=0
-        )
+        self.fields = likelihood_fields(likelihood) | dict(pieces=pieces.astype("f4"), corners=len(pieces))
 
-    def _answer(
-        self, inputs: np.ndarray, answers: int, heights: np.ndarray, arches: np.ndarray
-    ) -> np.ndarray:
+    def _answer(self, inputs: np.ndarray, answers: int, heights: np.ndarray, away: np.ndarray) -> np.ndarray:
         if not hasattr(self.own, "records"):
             self.own.records = Records([workspace(self.network) | self.fields])
         out = np.empty((len(self.theta), answers, len(inputs) + LANES), np.float32)
-        _answer(self.own.records.table, self.theta, inputs, heights, arches, out)
+        _answer(self.own.records.table, self.theta, inputs, heights, away, out)
         return out[..., : len(inputs)].astype(float).transpose(0, 2, 1)
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         """The outputs for float32 inputs: (draws, rows, outputs)."""
-        return self._answer(inputs, self.network.n_out, np.zeros(0), np.zeros(0, "f4"))
+        return self._answer(inputs, self.network.n_out, np.zeros(0), np.zeros((2, 0), "f4"))
 
-    def moments(self, inputs: np.ndarray, heights: np.ndarray, arches: np.ndarray) -> np.ndarray:
-        """The mixture's standardised mean and variance. A draw's height times a row's arch moves its location."""
-        return self._answer(inputs, 2, heights, np.concatenate([arches, np.zeros(LANES)], dtype="f4"))
+    def moments(
+        self, inputs: np.ndarray, drift: np.ndarray, heights: np.ndarray, doubt: np.ndarray
+    ) -> np.ndarray:
+        """The mixture's standardised mean and variance. A location gains its row's drift, and a draw's height of doubt."""
+        away = np.zeros((2, len(inputs) + LANES), "f4")
+        away[:, : len(inputs)] = drift, doubt
+        return self._answer(inputs, 2, heights, away)

@@ -34,7 +34,7 @@ def numpyro_model(model: Model, data: TrainingSet) -> Any:
     def program() -> None:
         h: Any = data.x
         matrices, net = [], model.network
-        for n, (rows, columns) in enumerate([*net.shapes[:-1], (net.width + 1, 1)]):
+        for n, (rows, columns) in enumerate([*net.layer_shapes[:-1], (net.width + 1, 1)]):
             b = numpyro.sample(f"b{n}", Gamma(1.0, 1 / hyper.beta))
             x = numpyro.sample(f"x{n}", Gamma(hyper.alpha, 1.0).expand([rows, 1]))
             matrices.append(numpyro.sample(f"z{n}", Normal().expand([rows, columns])) * (b / x) ** 0.5)

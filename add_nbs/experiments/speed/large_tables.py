@@ -204,6 +204,7 @@ LARGE_TABLES = Measured("large-tables", "large-tables", tables)
 CASES = [Case(10**power, 10) for power in (3, 4, 5, 6)]
 CASES += [Case(10_000, columns, 0, {"members": 1}) for columns in (10, 100, 1000)]
 CASES += [Case(*sizes, {"members": 1}) for sizes in [(5000, 20, 100), (50_000, 20, 100), (5000, 20, 1000)]]
+CASES += [Case(250_000, 10, 20_000)]
 
 
 def measure(cases: Sequence[Case] = CASES, stops: bool = True, top: Path | None = None) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from ...estimator.estimators import BNNRegressor
 from ...estimator.requests import Request
@@ -29,9 +30,9 @@ from .large_tables import friedman
 from .measured import Measured, versions_of
 from .sampler_peer import jax_batch_sweeps, jax_exact_sweeps
 from ...isolation import isolated
-from ...sampling.chains import SWEEP
 from ...sampling.kernel import Fused
 from ...sampling.minibatches import BatchOrders, Tiling, coin_words
+from ...sampling.runs import SWEEP
 from ...sampling.steps import Chains, Orders
 
 # %% ../../../nbs/experiments/speed/09_sampler.ipynb #fbb2691a
@@ -39,7 +40,7 @@ def prepared(engine: str, step: str, rows: int, columns: int, sweeps: int) -> tu
     """How "fused" or "jax" carries out sweeps of "exact" or "minibatch" steps, a chain, and orders for it."""
     (x, y, _), ones, rng = friedman(rows, columns, 0), np.ones(rows), np.random.default_rng(0)
     features, likelihood = learn_features(x, ones, True), likelihood_for("mixture", "auto", None, y, ones)
-    data = training_set(features, likelihood, x, y, ones, 0)
+    data = training_set(features, likelihood, x, y, ones, np.arange(rows))
     model = model_for(Request(), features, likelihood, rows)
     d, start, tiling = model.network.size, model.groups.tree.start, Tiling.of(rows, 128)
     state = 0.05 * rng.normal(size=(1, d)), np.zeros((1, d)), [start], np.full((1, d), 100 * rows)
@@ -47,7 +48,9 @@ def prepared(engine: str, step: str, rows: int, columns: int, sweeps: int) -> tu
         Chains(*(np.array(a, "f4") for a in state)),
         rng.gamma(8, size=(1, sweeps, len(start))).astype("f4"),
     )
-    chains.theta[0, -7] = 4.5  # the bias of the log scale
+    model.network.matrices(torch.from_numpy(chains.theta)).layers[-1][0, -1, 1] = (
+        4.5  # the bias of the log scale
+    )
     if step == "exact":
         noise, sizes = rng.normal(0, 0.01, (1, sweeps, d)).astype("f4"), np.full((1, sweeps), 0.01, "f4")
         run = Fused(model, data).exact_sweeps if engine == "fused" else jax_exact_sweeps(model, data, SWEEP)

@@ -26,12 +26,12 @@ def _log_likelihood(model: Model, theta: Any, x: Any, y: Any, weights: Any) -> A
 
     net = model.network
     ends = np.cumsum([rows * columns for rows, columns in net.shapes])[:-1]
-    first, *blocks, last = map(jnp.reshape, jnp.split(theta, ends), net.shapes)
+    first, *blocks, last, direct, _ = map(jnp.reshape, jnp.split(theta, ends), net.shapes)
     a = first[:-1].T @ x + first[-1:].T
     h = jnp.vstack([jnp.sin(a[: net.waves]), jax.nn.silu(a[net.waves :])])
     for block in blocks:
         h += jax.nn.silu(block[:-1].T @ h + block[-1:].T)
-    f = last[:-1].T @ h + last[-1:].T
+    f = (last[:-1].T @ h + last[-1:].T).at[: net.direct].add(direct[:-1].T @ x + direct[-1:].T)
     shifts, widenings, logits = (
         jnp.vstack([0 * f[:1], own]) for own in (f[2::3], f[3::3], f[4::3] + LOGIT_OFFSET)
     )

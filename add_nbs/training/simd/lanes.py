@@ -5,24 +5,26 @@
 # %% auto #0
 __all__ = ['LANES', 'Vector', 'Address', 'Record', 'FLOATS', 'BITS', 'load', 'store', 'get', 'put', 'get_index', 'put_index',
            'get_word', 'put_word', 'as_bits', 'from_bits', 'to_float', 'FLUSH_TINY', 'kernel', 'part', 'inlined',
-           'Lanes', 'shuffle', 'pointer', 'load_wide', 'buffer', 'padded', 'aligned', 'Records', 'fill', 'where',
-           'sqrt', 'total', 'lane_numbers', 'splat', 'at_least', 'swap_float_mode']
+           'Lanes', 'shuffle', 'pointer', 'load_wide', 'buffer', 'padded', 'aligned', 'Records', 'beginning', 'fill',
+           'where', 'sqrt', 'total', 'lane_numbers', 'splat', 'at_least', 'swap_float_mode']
 
-# %% ../../../nbs/training/simd/01_lanes.ipynb #b1677717
+# %% ../../../nbs/training/simd/01_lanes.ipynb #190c2175
+import logging
 import operator
 import platform
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import cache
 from types import FunctionType
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import from_dtype, njit, types
 from numba.core import cgutils, config
 from numba.core.compiler import Compiler
-from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from ...errors import UserError
 from ...fingerprints import code_digest
@@ -41,17 +43,36 @@ class _UniqueSymbols(Compiler):
 # %% ../../../nbs/training/simd/01_lanes.ipynb #76fb4216
 # No checks for division by zero, and no reference counts.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "pipeline_class": _UniqueSymbols}
+# Python never calls a part, so it needs no code that unpacks Python's objects.
+_PART_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 def _refuse_to_interpret(*arguments: Any) -> NoReturn:
     raise UserError("add-nbs's kernels run only when compiled, and NUMBA_DISABLE_JIT forbids that. Unset it.")
 
 
+@cache
+def _announce() -> None:
+    """Say, once in a process, why it waits."""
+    logging.getLogger("add_nbs.kernels").warning(
+        "add-nbs: compiling for this processor, which takes some seconds."
+    )
+
+
+class _Announced(_UniqueSymbols):
+    """The compiler of kernels. It runs only if the cache lacks one."""
+
+    def compile_extra(self, function: Any) -> Any:
+        if function.__module__.startswith("add_nbs."):
+            _announce()
+        return super().compile_extra(function)
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. It may not allocate arrays."""
     if config.DISABLE_JIT:
         return _refuse_to_interpret
-    compiled = njit(nogil=True, **_OPTIONS)(function)
+    compiled = njit(nogil=True, **_OPTIONS | {"pipeline_class": _Announced})(function)
     if function.__module__.startswith("add_nbs."):  # a notebook cell has no file to cache beside
         function.__qualname__ += "_" + code_digest(function.__module__)[:10]
         with suppress(RuntimeError):  # numba found no folder that it may write in
@@ -61,12 +82,12 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def part(function: Callable[..., Any]) -> Any:
     """Make a function callable from kernels."""
-    return register_jitable(**_OPTIONS)(function)
+    return njit(**_PART_OPTIONS)(function)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
     """Like `part`, for a small function that is pasted into the loops that call it."""
-    return register_jitable(forceinline=True, **_OPTIONS)(function)
+    return njit(forceinline=True, **_PART_OPTIONS)(function)
 
 # %% ../../../nbs/training/simd/01_lanes.ipynb #e76e3857
 LANES = 16
@@ -241,6 +262,21 @@ class Records:
         if value.itemsize != 4 or not value.flags.c_contiguous:
             raise TypeError(f"{name} must be a contiguous array of 4-byte numbers")
         return value.ctypes.data
+
+# %% ../../../nbs/training/simd/01_lanes.ipynb #2370615e
+def beginning(fields: Mapping[str, Any]) -> Any:
+    """A function, for kernels, that sees a record as one of only these `fields`, with which it must begin."""
+    short = from_dtype(Records([fields]).table.dtype)
+
+    @intrinsic
+    def view(_: Any, record: Any) -> Any:
+        if any(record.fields.get(name) != field for name, field in short.fields.items()):
+            return None
+        return short(record), lambda context, builder, _, args: builder.bitcast(
+            args[0], context.get_value_type(short)
+        )
+
+    return view
 
 # %% ../../../nbs/training/simd/01_lanes.ipynb #496c9574
 @intrinsic(prefer_literal=True)
