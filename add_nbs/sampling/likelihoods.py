@@ -24,12 +24,13 @@ from .mixtures import CountMixture, LogNormalMixture, StudentMixture
 LOG_SCALE_OFFSET, LOG_SCALE_LIMITS = -5.0, (-7.5, 1.5)
 LOG_SCALE = Ladder(1.5**-2)
 
-# %% ../../nbs/sampling/03_likelihoods.ipynb #ec76efc2
+# %% ../../nbs/sampling/03_likelihoods.ipynb #1dceb3e6
 @dataclass(frozen=True)
 class Likelihood:
     """The distribution of a target, given the outputs `f`, which are (draws, rows, outputs)."""
 
     name: ClassVar[str]
+    locates: ClassVar[bool] = True  # whether the first output is a location, on the scale of `targets`
     centre: float = 0.0
     unit: float = 1.0
     varies: bool = False  # whether the extra outputs may depend on the inputs
@@ -142,12 +143,13 @@ class LogNormal(_OfLogarithm, Gaussian):
     def predictive(self, f: Tensor, blur: float) -> Any:
         return LogNormalMixture(*super().predictive(f, 0))
 
-# %% ../../nbs/sampling/03_likelihoods.ipynb #aef3c8be
+# %% ../../nbs/sampling/03_likelihoods.ipynb #f7d61f42
 @dataclass(frozen=True)
 class Count(_OfLogarithm):
     """A negative binomial."""
 
     name = "count"
+    locates = False
 
     def targets(self, y: np.ndarray) -> np.ndarray:
         return y
@@ -164,12 +166,13 @@ class Count(_OfLogarithm):
     def predictive(self, f: Tensor, blur: float) -> Any:
         return CountMixture(*(part.numpy() for part in self.location_and_scale(f)))
 
-# %% ../../nbs/sampling/03_likelihoods.ipynb #3f8db0c3
+# %% ../../nbs/sampling/03_likelihoods.ipynb #dd4bc861
 @dataclass(frozen=True)
 class Categorical(Likelihood):
     """The softmax over `classes` outputs."""
 
     name = "categorical"
+    locates = False
     classes: int = 2
 
     @property

@@ -6,7 +6,7 @@
 __all__ = ['FROZEN_PRECISION', 'BATCH_SWEEP', 'HEATING', 'HOLD', 'LATER', 'LOWEST', 'SWEEP', 'MEMORY', 'PACES', 'LIMIT', 'ROUNDS',
            'POOLING', 'MOST_UNDONE', 'FREE', 'Stepping', 'Stage', 'Run', 'on_batches', 'on_all_rows', 'advance']
 
-# %% ../../nbs/sampling/16_runs.ipynb #21d2e93b
+# %% ../../nbs/sampling/16_runs.ipynb #d4f7dd60
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.sparse.linalg import lsqr
 
 from ..errors import UserError, require_choice, require_count, require_positive
 from .kernel import Fused
@@ -62,7 +63,7 @@ def _split(total: int, parts: int) -> np.ndarray:
     """`total` as at most so many nearly equal whole parts, none of them zero."""
     return np.diff(np.linspace(0, total, min(parts, total) + 1).round().astype(int))
 
-# %% ../../nbs/sampling/16_runs.ipynb #74d83777
+# %% ../../nbs/sampling/16_runs.ipynb #61058272
 FROZEN_PRECISION = 1e6  # pins the noise's shape during the search, so that hard rows are not explained away
 
 
@@ -94,7 +95,19 @@ def _first_weights(model: Model, values: np.ndarray, rng: np.random.Generator) -
         layers[-1][-1, -len(extras)] = -0.5 - LOG_SCALE_OFFSET  # at first, nearly all is noise
     return theta
 
-# %% ../../nbs/sampling/16_runs.ipynb #855aa780
+
+_ROWS_FOR_SLOPES = 5000
+
+
+def _ridge_slopes(data: TrainingSet, rows: int, n_in: int) -> np.ndarray:
+    """The slopes of a ridge regression on the first `rows` rows, under a prior in which all share a variance of 1."""
+    rows = min(rows, _ROWS_FOR_SLOPES)
+    ends = data.y[:rows].reshape(rows, -1)
+    y = np.clip(0, ends.min(1), ends.max(1))  # an interval counts as its end that is nearer the centre
+    root = np.sqrt(data.weights[:rows], dtype=float)
+    return lsqr(root[:, None] * data.x[:rows, :n_in], root * y, damp=np.sqrt(n_in), iter_lim=30)[0]
+
+# %% ../../nbs/sampling/16_runs.ipynb #4fb65c64
 _WORK_BETWEEN_CHECKS = 2**30  # weights, times rows, times steps
 
 
@@ -154,6 +167,13 @@ class Run:
         drawn[..., self.first_frozen if self.power <= 1 else 0 :] = 0
         return drawn.astype("f4")
 
+    def start_the_lines(self) -> None:
+        """Give a regression's direct path the slopes of the rows that the chains may read."""
+        net = self.model.network
+        if net.direct and self.model.likelihood.locates:
+            direct = net.matrices(torch.from_numpy(self.chains.theta)).direct.numpy()
+            direct[:, : net.n_in, 0] = _ridge_slopes(self.data, self.rows, net.n_in)
+
     def free_the_noise(self) -> None:
         """Let the noise vary, and take a shape of its own."""
         start, first = self.model.groups.tree.start, self.first_frozen
@@ -167,7 +187,7 @@ class Run:
             self.check()
             self.watch((end - start) * length * len(self.streams))
 
-# %% ../../nbs/sampling/16_runs.ipynb #cd0132b1
+# %% ../../nbs/sampling/16_runs.ipynb #8e9b2a8e
 BATCH_SWEEP = 50  # the steps between two Gibbs draws
 HEATING, HOLD = 0.2, 0.25  # shares of the first cycle
 LATER, LOWEST = 0.5, 0.1  # shares of the rate
@@ -191,6 +211,7 @@ def on_batches(run: Run, steps: int, draws: int) -> list[np.ndarray]:
         rates = run.stepping.rate * (1 if first else LATER) * cosine
         heats, learns = np.ones(cycle), np.ones(cycle, bool)
         if first and run.afresh:
+            run.start_the_lines()
             heats, learns = np.minimum(share / HEATING, 1), share > HOLD
         for at in run.stretches(cycle, length, run.stepping.batch_size):
             n = at.stop - at.start
