@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
+    "HyperPrior": "priors.hyperpriors",
     "InverseGamma": "priors.hyperpriors",
     "HalfCauchy": "priors.hyperpriors",
     "LogUniform": "priors.hyperpriors",

@@ -158,7 +158,7 @@ def test_the_report_is_current_and_has_every_claim():
     ids = [id for id, (_, title) in CATALOGUE.items() if not title.startswith("Ours")]
     verdicts = [verdict for id in ids for verdict in find_experiment(id).claims(stored(id))]
     assert all(f"]({id}.md)" in text and find_experiment(id).finding for id in CATALOGUE)
-    assert all(f"| {v.ours} | **{v.outcome}** |" in text and f"| {v.claim} |" in text for v in verdicts)
+    assert all(f"| {v.ours} | **{v.outcome}** |" in text and f"| {v.title} |" in text for v in verdicts)
     counts = re.findall(r"(?<=\| )\d+(?= \|)", text.partition("## The count")[2].partition("\n## ")[0])
     assert sum(map(int, counts)) == len(verdicts)
 

@@ -13,14 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import UserError
 from .compact_fit import Compact
 from .encoding import Encoder
 from .fitting import Fit
 from .several_targets import apart
 from ..priors.hyperpriors import HYPERPRIORS, HyperPrior
 
-# %% ../../nbs/estimator/29_records.ipynb #c2c63522
+# %% ../../nbs/estimator/29_records.ipynb #fa872529
 ANY_OBJECT = "classes_", "metadata_"
 _ARRAYS = "relevance_", "classes_", "feature_names_in_", "input_range_"
 _FOUND = "n_features_in_", "n_rows_", "target_name_", "members_", "n_parameters_", "doubts_", "no_signal_"
@@ -32,12 +31,12 @@ def listed(array: np.ndarray) -> list[Any]:
     return [value.item() if isinstance(value, np.generic) else value for value in values]
 
 
-def _arguments(model: Any, whole: bool) -> dict[str, Any]:
+def _arguments(model: Any) -> dict[str, Any]:
     arguments = model.get_params(deep=False) | {"device": str(model.device)}
     if isinstance(own := model.hyperprior, HyperPrior):
-        if whole and type(own) not in map(type, HYPERPRIORS.values()):
-            raise UserError("A model with a hyper-prior of your own has no model file. Use pickle for it.")
-        arguments["hyperprior"] = {"name": own.name, "parameters": asdict(own)} if whole else "auto"
+        # Predicting needs no hyper-prior, so a user's own is kept only as its name.
+        built_in = type(own) in map(type, HYPERPRIORS.values())
+        arguments["hyperprior"] = {"name": own.name, "parameters": vars(own)} if built_in else own.name
     if not isinstance(model.random_state, Integral):
         arguments["random_state"] = None
     return json.loads(json.dumps(arguments, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v)))
@@ -49,7 +48,7 @@ def record_of(model: Any, whole: bool = True) -> dict[str, Any]:
         model.encoder_ and model.encoder_.to_dict(),
         {"metadata_": model.metadata_ if whole else {}},
     )
-    record = {"task": model.task, "arguments": _arguments(model, whole), "encoder": encoder}
+    record = {"task": model.task, "arguments": _arguments(model), "encoder": encoder}
     fit, *others = model._fits
     if others:
         targets = [record_of(part, whole) | {"encoder": None} for part in model.estimators_]

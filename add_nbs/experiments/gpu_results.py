@@ -17,7 +17,7 @@ from .depth.add_table1 import ADD_TABLE1
 from .harness.gallery import markdown
 from .harness.results import load
 
-# %% ../../nbs/experiments/05_gpu_results.ipynb #2a6fbc72
+# %% ../../nbs/experiments/05_gpu_results.ipynb #3c4fc90a
 GPU_FOLDER = "h100"
 
 
@@ -26,10 +26,10 @@ def paired_verdicts(figures: Path, ids: list[str]) -> pd.DataFrame:
     rows = []
     for id in ids:
         claims = find_experiment(id).claims
-        on_cpu = {v.claim: v for v in claims(load(id, figures)) if len(v.checks)}
+        on_cpu = {v.title: v for v in claims(load(id, figures)) if len(v.checks)}
         for gpu in claims(load(id, figures / GPU_FOLDER)):
-            if len(gpu.checks) and (cpu := on_cpu.get(gpu.claim)):
-                rows.append([f"[{id}](../{id}.md)", gpu.claim, cpu.outcome, cpu.ours, gpu.outcome, gpu.ours])
+            if len(gpu.checks) and (cpu := on_cpu.get(gpu.title)):
+                rows.append([f"[{id}](../{id}.md)", gpu.title, cpu.outcome, cpu.ours, gpu.outcome, gpu.ours])
     return pd.DataFrame(rows, columns=["experiment", "claim", "CPU", "CPU's figures", "GPU", "GPU's figures"])
 
 
@@ -63,7 +63,7 @@ def wall_times(figures: Path, commands: list[dict[str, Any]]) -> pd.DataFrame:
         rows.append([", ".join(command["ids"]), f"{fits:,}", command["wall_seconds"], f"{minutes:.1f}"])
     return pd.DataFrame(rows, columns=["one command", "fits", "GPU, wall seconds", "CPU, processor minutes"])
 
-# %% ../../nbs/experiments/05_gpu_results.ipynb #f82adda0
+# %% ../../nbs/experiments/05_gpu_results.ipynb #0a03495d
 def gpu_page(figures: Path) -> str:
     """The text of the GPU's page, from the two runs that the folder `figures` holds."""
     run = json.loads((figures / GPU_FOLDER / "run.json").read_text(encoding="utf-8"))
@@ -83,7 +83,8 @@ def gpu_page(figures: Path) -> str:
         "Test RMSE in the target's units. Our ± is the standard error over the splits.",
         markdown(table_1_on_both(figures)),
         "## The verdicts that differ",
-        f"Of {len(verdicts)} verdicts, {len(verdicts) - len(differing)} are the same on both.",
+        f"Of {len(verdicts)} verdicts, {len(verdicts) - len(differing)} are the same on both. "
+        "The warm-up, the restarts and the horseshoe's controls have not run on the GPU.",
         markdown(differing),
         "## Times",
         markdown(wall_times(figures, run["commands"])),

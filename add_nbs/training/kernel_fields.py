@@ -13,7 +13,7 @@ from ..networks import likelihoods
 from ..networks.resnet import BayesLinear, BayesResNet
 from ..priors.hyperpriors import HalfCauchy, InverseGamma, LogUniform
 
-# %% ../../nbs/training/08_kernel_fields.ipynb #6f7fee64
+# %% ../../nbs/training/08_kernel_fields.ipynb #e82196e9
 CONSTANT, VARYING, CLASSES, STUDENT, COUNTS = range(5)
 _KINDS = {
     likelihoods.GaussianNoise: CONSTANT,
@@ -26,11 +26,15 @@ _KINDS = {
 }
 
 
-def is_plain(net: Any, network: Any, layer: Any) -> bool:
-    """Whether `net` is exactly such a `network` of such layers, unfrozen, with a likelihood that kernels know."""
+def is_plain(net: Any, network: Any, layer: Any, may_freeze: tuple[str, ...] = ()) -> bool:
+    """Whether `net` is exactly such a `network` of such layers, unfrozen, with a likelihood that kernels know.
+
+    A layer's parameters whose names start with one of `may_freeze` may be frozen.
+    """
     if type(net) is not network or type(net.likelihood) not in _KINDS:
         return False
-    return all(type(own) is layer and all(p.requires_grad for p in own.parameters()) for own in net.layers())
+    frozen = [name for own in net.layers() for name, p in own.named_parameters() if not p.requires_grad]
+    return all(type(own) is layer for own in net.layers()) and all(n.startswith(may_freeze) for n in frozen)
 
 
 def is_plain_resnet(net: Any) -> bool:

@@ -218,7 +218,7 @@ def _tables(results: Results) -> dict[str, pd.DataFrame]:
         for title, table in tables.items()
     }
 
-# %% ../../../nbs/results/accuracy/11_size.ipynb #50cdf46e
+# %% ../../../nbs/results/accuracy/11_size.ipynb #fc1b8a32
 CURVES = {
     "compact": ("compact, at tolerances 0.2, 0.05 and 0.01", BLUE, "D"),
     "pruned": ("magnitude pruning", ORANGE, "s"),
@@ -258,7 +258,7 @@ def _draw(results: Results) -> Figure:
 
 def _finding(results: Results) -> str:
     cost = on_tables(results).eval("score / model_score").median()
-    start = "The compact network grows with the task, until the model itself fails (top). On the median real table"
+    start = "Above: the compact network's size, as tasks get harder. On the median real table"
     return f"{start} its error is {cost:.2f} times the whole model's, at the default tolerance of 0.05."
 
 

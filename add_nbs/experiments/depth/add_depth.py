@@ -90,7 +90,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
         found[f"{size} rows: test RMSE (blocks kept by each seed)"] = pd.DataFrame(rows)
     return found
 
-# %% ../../../nbs/results/depth/05_add_depth.ipynb #29b40dc9
+# %% ../../../nbs/results/depth/05_add_depth.ipynb #bec289a0
 def claims(results: Results) -> list[Verdict]:
     """Whether each method finds the depth, and how the search compares with cross-validation."""
     size, noise, verdicts = middle_size(results), results.provenance["settings"]["depth.noise"], []
@@ -116,9 +116,7 @@ def claims(results: Results) -> list[Verdict]:
 def _finding(results: Results) -> str:
     rows = results.where(rows=middle_size(results), method="search").groupby("dataset", sort=False)
     counts = ", ".join(f"{target} {n:g}" for target, n in rows["blocks"].median().items())
-    return (
-        f"The search finds enough depth, though not always the least. Its median blocks, by target: {counts}."
-    )
+    return f"The median number of blocks that our search keeps, for each kind of target: {counts}."
 
 
 ADD_DEPTH = Experiment(

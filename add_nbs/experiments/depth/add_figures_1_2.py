@@ -55,7 +55,7 @@ ADD_FIG1 = Experiment(
     ),
 )
 
-# %% ../../../nbs/results/depth/01_add_figures_1_2.ipynb #73f7f564
+# %% ../../../nbs/results/depth/01_add_figures_1_2.ipynb #a98da567
 def curves(job: Job) -> list[Outcome]:
     """One hyper-prior's density and update, and the update of a collapsed group under several scales."""
     hyperprior = HYPERPRIORS[job.fits[0]["hyperprior"]]
@@ -76,11 +76,13 @@ def sparsity_claim(results: Results) -> list[Verdict]:
     rows = results.rows.set_index("hyperprior")
     most, least = rows["most_at_zero"], rows["least_at_zero"]
     checks = [most["log-uniform"] == 0, most["half-cauchy"] == 0, least["inverse-gamma"] > 0]
-    ours = "; ".join(f"{label(name)} {least[name]:.2g} to {most[name]:.2g}" for name in rows.index)
+    ours = "variance: " + "; ".join(
+        f"{label(name)} {least[name]:.2g} to {most[name]:.2g}" for name in rows.index
+    )
     claim = "Only the log-uniform and half-Cauchy updates reach zero at M = 0"
     return [Verdict(claim, "the update at M = 0, over 3 group sizes and 3 scales", "stated", ours, checks)]
 
-# %% ../../../nbs/results/depth/01_add_figures_1_2.ipynb #37f68962
+# %% ../../../nbs/results/depth/01_add_figures_1_2.ipynb #dc58cc69
 def draw_curves(results: Results) -> Figure:
     """The three densities, and the three updates."""
     figure, (left, right) = panels(1, 2, size=(3.8, 3))
@@ -95,6 +97,11 @@ def draw_curves(results: Results) -> Figure:
     return figure
 
 
+def _zero_finding(results: Results) -> str:
+    reaching = results.where(most_at_zero=0)["hyperprior"]
+    return f"The updates that can set a variance to zero: {' and '.join(map(label, reaching)) or 'none'}."
+
+
 ADD_FIG2 = Experiment(
     "add-fig2",
     "ADD, Figure 2: the hyper-priors and their updates",
@@ -103,5 +110,5 @@ ADD_FIG2 = Experiment(
     curve_fits,
     draw_curves,
     sparsity_claim,
-    finding=lambda results: "Only the half-Cauchy and log-uniform updates can set a variance to zero.",
+    finding=_zero_finding,
 )

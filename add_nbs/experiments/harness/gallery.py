@@ -18,7 +18,7 @@ from .verdicts import Verdict
 from ...files import write_atomically
 from ...style import headline, render, style
 
-# %% ../../../nbs/experiments/harness/05_gallery.ipynb #fd0746f5
+# %% ../../../nbs/experiments/harness/05_gallery.ipynb #da7c4071
 def markdown(table: pd.DataFrame) -> str:
     """A frame as a Markdown table, without its index."""
     cells = [list(table.columns), ["---"] * table.shape[1], *table.to_numpy(object, na_value="").tolist()]
@@ -29,10 +29,12 @@ def verdict_table(verdicts: Sequence[Verdict]) -> pd.DataFrame:
     """One row for each claim."""
     clear = [f"{sum(v.clear)} of {len(v.clear)}" if len(v.clear) else None for v in verdicts]
     rows = [
-        [v.claim, v.source, v.ours, f"**{v.outcome}**", v.rule, c]
+        [v.title, v.source, v.ours, f"**{v.outcome}**", v.rule, c, (not all(v.checks) and v.cause) or None]
         for v, c in zip(verdicts, clear, strict=True)
     ]
-    table = pd.DataFrame(rows, columns=["claim", "source", "ours", "verdict", "rule", "by 2 standard errors"])
+    table = pd.DataFrame(
+        rows, columns=["claim", "source", "ours", "verdict", "rule", "by 2 standard errors", "likely cause"]
+    )
     return table.dropna(axis=1, how="all")
 
 # %% ../../../nbs/experiments/harness/05_gallery.ipynb #7c9b0a6f

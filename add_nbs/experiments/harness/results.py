@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['hardware', 'commit', 'environment', 'collect', 'save', 'is_stored', 'load', 'distance']
 
-# %% ../../../nbs/experiments/harness/04_results.ipynb #4c9ac9c0
+# %% ../../../nbs/experiments/harness/04_results.ipynb #6359244f
 import json
 import platform
 import re
@@ -25,6 +25,7 @@ from ...errors import DataError
 from .experiment import Experiment, Fit, Outcome, Results
 from .settings import Profile, checkout
 from ...files import write_atomically
+from ...fingerprints import digest
 
 # %% ../../../nbs/experiments/harness/04_results.ipynb #03ffb3ef
 def hardware(device: str = "cpu") -> str:
@@ -58,7 +59,7 @@ def environment(device: str = "cpu") -> dict[str, Any]:
     versions |= {"python": platform.python_version()}
     return {"device": device, "hardware": hardware(device), "versions": versions, "commit": commit()}
 
-# %% ../../../nbs/experiments/harness/04_results.ipynb #13317d5d
+# %% ../../../nbs/experiments/harness/04_results.ipynb #c7f611cc
 def collect(
     experiment: Experiment, profile: Profile, fits: Sequence[Fit], outcomes: Sequence[Outcome], device: str
 ) -> Results:
@@ -80,12 +81,13 @@ def collect(
 def save(results: Results, out: Path) -> list[Path]:
     """Write the files of `results` under `out`, and return their paths."""
     stem = out / "results" / results.provenance["id"]
-    written = [write_atomically(f"{stem}.csv", results.rows.to_csv(index=False, lineterminator="\n"))]
+    rows = results.rows.to_csv(index=False, lineterminator="\n")
+    written = [write_atomically(f"{stem}.csv", rows)]
     if results.arrays:
         arrays: dict[str, Any] = results.arrays
         np.savez_compressed(buffer := BytesIO(), **arrays)
         written.append(write_atomically(f"{stem}.npz", buffer.getvalue()))
-    record = results.provenance | {"arrays": len(results.arrays)}
+    record = results.provenance | {"arrays": len(results.arrays), "rows_digest": digest(rows)}
     return [*written, write_atomically(f"{stem}.json", json.dumps(record, indent=1) + "\n")]
 
 

@@ -6,7 +6,7 @@
 __all__ = ['mean_weight_norms', 'splits_of', 'train_horseshoes', 'horseshoe_fits', 'train_vmgs', 'vmg_fits', 'search_resnets',
            'search_fits']
 
-# %% ../../../nbs/results/horseshoe/11_fits.ipynb #1a15bcaa
+# %% ../../../nbs/results/horseshoe/11_fits.ipynb #ec4258bc
 from typing import Any
 
 import numpy as np
@@ -18,14 +18,13 @@ from ...data.uci import DATASETS, YEAR
 from ..harness.experiment import Fit, Job, Outcome
 from ..harness.scoring import score_networks
 from ..harness.settings import Profile
+from .controls import new_horseshoe, train_horseshoe
 from ...networks.families import MatrixNormal
-from ...networks.horseshoe import HorseshoeLayer, HorseshoeNet
-from ...networks.likelihoods import GammaNoise
+from ...networks.horseshoe import HorseshoeLayer
 from ...training.depth_search import search_depths, search_schedule
 from ...training.pruning import prune
-from ...training.recipes import RECIPES, horseshoe_schedule
+from ...training.recipes import RECIPES
 from ...training.schedules import TrainingSet
-from ...training.train import train
 
 # %% ../../../nbs/results/horseshoe/11_fits.ipynb #c1e690fd
 @torch.no_grad()
@@ -40,7 +39,7 @@ def mean_weight_norms(layer: HorseshoeLayer, draws: int = 2000, seed: int = 0) -
         mean += h.T * (s * g).mean(0)
     return mean.norm(dim=0).numpy()
 
-# %% ../../../nbs/results/horseshoe/11_fits.ipynb #6169a79d
+# %% ../../../nbs/results/horseshoe/11_fits.ipynb #a1b6dc4e
 def splits_of(job: Job) -> list[Split]:
     """The standard splits, swapped where the label `trained_on` is "tenth"."""
     if job.fits[0]["trained_on"] != "tenth":
@@ -54,9 +53,9 @@ def train_horseshoes(job: Job) -> list[Outcome]:
     """Train, score, prune and score again."""
     first, splits, seeds = job.fits[0], splits_of(job), [fit.seed() for fit in job.fits]
     data = [TrainingSet(split.x_train, split.y_train) for split in splits]
-    (n_rows, n_in), model = data[0].x.shape, (first["width"], 1, first["method"], first["family"])
-    nets = [HorseshoeNet(n_in, *model, GammaNoise(n_rows), first["unit_ball"], seed) for seed in seeds]
-    train(nets, data, horseshoe_schedule(first["steps"]), seeds, device=job.device)
+    model, n_rows = (first["method"], first["family"], first["width"]), len(data[0])
+    nets = [new_horseshoe(*model, rows, seed) for rows, seed in zip(data, seeds, strict=True)]
+    train_horseshoe(first["method"], nets, data, first["steps"], seeds, job.device)
     outcomes = []
     for fit, net, rows, split in zip(job.fits, nets, data, splits, strict=True):
         small = net.pruned(1e-5) if fit["dataset"] == YEAR else prune(net, rows)
@@ -64,18 +63,20 @@ def train_horseshoes(job: Job) -> list[Outcome]:
         row = before | {"rmse_pruned": after["rmse"], "ll_pruned": after["ll"], "units": small.widths()[0]}
         floor = split.y_std**2 * 12 / (12 + n_rows)  # the least noise variance that the prior allows
         row |= {"n_parameters": small.n_parameters(), "ll_ceiling": -np.log(2 * np.pi * floor) / 2}
+        logs = {name: mean.detach() for name, (mean, _) in net.layers()[0].log_scales().items()}
+        row["largest_scale"] = (logs["tau"] + logs["ups"]).max().exp().item()
+        row["cap"] = logs["cap"].exp().item() if "cap" in logs else np.nan
         outcomes.append(Outcome(row, {"norms": np.sort(mean_weight_norms(net.layers()[0]))}))
     return outcomes
 
-# %% ../../../nbs/results/horseshoe/11_fits.ipynb #7d1a5adf
+# %% ../../../nbs/results/horseshoe/11_fits.ipynb #beb4c96d
 def _on_splits(
     profile: Profile, task: Any, labels: dict[str, Any], splits: int, **settings: int
 ) -> list[Fit]:
     settings |= profile.sizes("hs", "draws")
     splits = 1 if labels["dataset"] == YEAR else splits
-    return [
-        Fit(task, labels | {"split": split}, settings, gpu=task is not train_vmgs) for split in range(splits)
-    ]
+    has_gpu_kernel = labels["method"] not in ("vmg", "small-cap")
+    return [Fit(task, labels | {"split": split}, settings, gpu=has_gpu_kernel) for split in range(splits)]
 
 
 def horseshoe_fits(
@@ -84,17 +85,16 @@ def horseshoe_fits(
     prior: str = "regularized-horseshoe",
     family: str = "structured",
     wide: bool = True,
-    unit_ball: bool = True,
     trained_on: str = "most",
 ) -> list[Fit]:
-    """One fit for each split. The defaults are the talk's main model."""
+    """One fit for each split. The defaults are the talk's main model, and `prior` may name a control."""
     if wide:
         width, splits = profile.count("hs.wide_width"), profile.count("hs.wide_splits")
     else:
         custom = DATASETS.get(dataset, DATASETS["protein" if dataset == YEAR else "yacht"])
         width, splits = custom.width, min(custom.splits, profile.count("hs.narrow_splits"))
     labels: dict[str, Any] = dict(dataset=dataset, method=prior, family=family)
-    labels |= dict(unit_ball=unit_ball and family != "factorised", width=width, trained_on=trained_on)
+    labels |= dict(unit_ball=family != "factorised" and prior != "freed", width=width, trained_on=trained_on)
     return _on_splits(profile, train_horseshoes, labels, splits, steps=profile.count("hs.steps"))
 
 # %% ../../../nbs/results/horseshoe/11_fits.ipynb #5137a9ba

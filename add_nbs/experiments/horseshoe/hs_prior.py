@@ -44,7 +44,7 @@ def beyond(size: float, cap: float = np.inf) -> float:
     """The prior probability that |w| is above `size`."""
     return float(2 * stats.norm.sf(size, scale=capped(LOG_TAU, cap)) @ MASS)
 
-# %% ../../../nbs/results/horseshoe/01_hs_prior.ipynb #45fa5ef7
+# %% ../../../nbs/results/horseshoe/01_hs_prior.ipynb #5a2157d6
 NEAR, FAR = 0.05, 5.0
 CAPS = {"horseshoe": np.inf, "c = 2": 2.0, "c = 1": 1.0}
 RIVALS = {"Laplace": stats.laplace, "Gaussian": stats.norm}
@@ -72,7 +72,9 @@ def density_claims(results: Results) -> list[Verdict]:
     """The shape of the horseshoe, and both ends of the capped scale."""
     rows, names = results.rows.set_index("prior"), ["horseshoe", *RIVALS]
     more = [rows.loc["horseshoe", end] > rows.loc[name, end] for end in ("near", "far") for name in RIVALS]
-    masses = "; ".join(f"{n} {rows.loc[n, 'near']:.2g} and {rows.loc[n, 'far']:.2g}" for n in names)
+    masses = "probability near zero and far out: " + "; ".join(
+        f"{n} {rows.loc[n, 'near']:.2g} and {rows.loc[n, 'far']:.2g}" for n in names
+    )
     scale, caps = results.stacked("scale")[0], {name: c for name, c in CAPS.items() if c < np.inf}
     s = {name: results.stacked("s", prior=name)[0] for name in caps}
     low = max(abs(s[name] / scale - 1)[scale <= c / 10].max() for name, c in caps.items())
@@ -86,7 +88,7 @@ def density_claims(results: Results) -> list[Verdict]:
         Verdict(cap, limits, "formula stated", f"within {low:.2%} and {high:.2%}", [low < 0.01, high < 0.01]),
     ]
 
-# %% ../../../nbs/results/horseshoe/01_hs_prior.ipynb #1bf67840
+# %% ../../../nbs/results/horseshoe/01_hs_prior.ipynb #ab8aca99
 LOOKS = {
     "horseshoe": (BLUE, "-"),
     "c = 2": (GREEN, "--"),
@@ -119,6 +121,12 @@ def draw_density(results: Results) -> Figure:
     return figure
 
 
+def _density_finding(results: Results) -> str:
+    rows = results.rows.set_index("prior")[["near", "far"]]
+    near, far = rows.loc["horseshoe"] / rows.loc["Laplace"]
+    return f"Against a Laplace, the horseshoe has {near:.1f} times the mass near zero, and {far:.0f} times far out."
+
+
 HS_DENSITY = Experiment(
     "hs-density",
     "Horseshoe: the density of one weight",
@@ -127,9 +135,7 @@ HS_DENSITY = Experiment(
     density_fits,
     draw_density,
     density_claims,
-    finding=lambda results: (
-        "The horseshoe has more mass both near zero and far out. The cap c trims only its tail."
-    ),
+    finding=_density_finding,
 )
 
 # %% ../../../nbs/results/horseshoe/01_hs_prior.ipynb #2450c637
@@ -152,7 +158,7 @@ def roughness(f: np.ndarray) -> np.ndarray:
     """The typical slope of each function, relative to its spread: (..., points) -> (...)."""
     return np.sqrt(np.mean((np.diff(f) / np.diff(X)) ** 2, axis=-1)) / f.std(axis=-1)
 
-# %% ../../../nbs/results/horseshoe/01_hs_prior.ipynb #4c04eb0c
+# %% ../../../nbs/results/horseshoe/01_hs_prior.ipynb #ce0ce518
 def draw_functions(job: Job) -> list[Outcome]:
     """Many functions from one prior at one width."""
     fit = job.fits[0]
@@ -175,11 +181,13 @@ def function_claims(results: Results) -> list[Verdict]:
     for width in results.levels("width"):
         plain, capped = (results.stacked("roughness", method=prior, width=width)[0] for prior in PRIORS)
         checks.append(clearly_positive(pd.Series(np.log(plain / capped))))
-        ours.append(f"{width} units: median {np.median(plain):.2f} falls to {np.median(capped):.2f}")
+        ours.append(
+            f"{width} units: median roughness {np.median(plain):.2f} falls to {np.median(capped):.2f}"
+        )
     claim, rule = "The cap gives smoother functions", "paired log ratio of roughness above 2 standard errors"
     return [Verdict(claim, rule, "inferred", "; ".join(ours), checks)]
 
-# %% ../../../nbs/results/horseshoe/01_hs_prior.ipynb #46466f99
+# %% ../../../nbs/results/horseshoe/01_hs_prior.ipynb #f4b6c31b
 def draw_prior_functions(results: Results) -> Figure:
     """A row for each prior, and a column for each width."""
     widths = results.levels("width")
@@ -190,6 +198,11 @@ def draw_prior_functions(results: Results) -> Figure:
     return figure
 
 
+def _draws_finding(results: Results) -> str:
+    plain, capped = (np.median(results.stacked("roughness", method=prior)) for prior in PRIORS)
+    return f"With the scales capped (below), functions drawn from the prior have {capped / plain:.2f} times the roughness."
+
+
 HS_PRIOR_DRAWS = Experiment(
     "hs-prior-draws",
     "Horseshoe: functions drawn from the prior",
@@ -198,7 +211,5 @@ HS_PRIOR_DRAWS = Experiment(
     function_fits,
     draw_prior_functions,
     function_claims,
-    finding=lambda results: (
-        "Capping the scales (below) takes the sharp steps out of functions drawn from the prior."
-    ),
+    finding=_draws_finding,
 )

@@ -86,7 +86,7 @@ def fits(profile: Profile) -> list[Fit]:
     random = toy_fits(profile, random_function, part="random", rows=500, **model)
     return random + toy_fits(profile, ask_and_refit, part="fixed", rows=100, **model)
 
-# %% ../../../nbs/results/horseshoe/03_hs_uncertainty.ipynb #ac26fd62
+# %% ../../../nbs/results/horseshoe/03_hs_uncertainty.ipynb #05af1a2d
 def claims(results: Results) -> list[Verdict]:
     """One claim for each use."""
     network, rival = (results.values(name, part="random") for name in ("distance", "gaussian_distance"))
@@ -97,21 +97,25 @@ def claims(results: Results) -> list[Verdict]:
             "A network with a random input describes a random function better than a Gaussian can",
             f"Wasserstein distance, {rule}",
             "inferred",
-            f"network {plus_minus(network)}, Gaussian {plus_minus(rival)}",
+            f"Wasserstein distance: network {plus_minus(network)}, Gaussian {plus_minus(rival)}",
             [clearly_positive(rival - network)],
         ),
         Verdict(
             "The band is wider beyond the data, and in the gap, than near the data",
             f"standard deviation of f, {rule}",
             "inferred",
-            "; ".join(f"{name} {plus_minus(std[name], 3)}" for name in PLACES),
+            "sd of f: " + "; ".join(f"{name} {plus_minus(std[name], 3)}" for name in PLACES),
             [clearly_positive(std[name] - std["near"]) for name in ("beyond", "gap")],
+            cause=(
+                "A factorised posterior cannot bulge between two clusters of rows; "
+                "a sampler of the same kind of model does."
+            ),
         ),
         Verdict(
             "Measuring the least certain point narrows the band there",
             f"standard deviation of f, {rule}",
             "inferred",
-            f"{plus_minus(std['query'], 3)} before, {plus_minus(after, 3)} after",
+            f"sd of f: {plus_minus(std['query'], 3)} before, {plus_minus(after, 3)} after",
             [clearly_positive(std["query"] - after)],
         ),
     ]

@@ -6,7 +6,7 @@
 __all__ = ['NOISE_STD', 'N_TEST', 'GRID', 'INSIDE', 'METHODS', 'BAND_KEY', 'Toy', 'toy_data', 'toy_network', 'trained',
            'gaussian_weights', 'unit_moments', 'band', 'toy_outcome', 'toy_fits', 'draw_band']
 
-# %% ../../../nbs/results/horseshoe/02_toy_problem.ipynb #dde9f1c1
+# %% ../../../nbs/results/horseshoe/02_toy_problem.ipynb #f67d53ff
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,13 +20,11 @@ from ...data.splits import Split
 from ..harness.experiment import Fit, Job, Outcome, Results
 from ..harness.scoring import mixture, score_networks
 from ..harness.settings import Profile
+from .controls import new_horseshoe, train_horseshoe
 from ...fingerprints import derive_seed
 from ...networks.horseshoe import HorseshoeNet
-from ...networks.likelihoods import GammaNoise
 from ...style import BLACK
-from ...training.recipes import horseshoe_schedule
 from ...training.schedules import TrainingSet
-from ...training.train import train
 
 # %% ../../../nbs/results/horseshoe/02_toy_problem.ipynb #4d524f3e
 NOISE_STD, N_TEST = 0.1**0.5, 500
@@ -58,27 +56,27 @@ def toy_data(fit: Fit, gap: float = 0.0) -> Toy:
     y = np.sin(x) + NOISE_STD * rng.normal(size=len(x))
     return Toy(x[:n], y[:n], Split.of(x[:, None], y, np.arange(n), np.arange(n, len(x))))
 
-# %% ../../../nbs/results/horseshoe/02_toy_problem.ipynb #9adecae4
-METHODS: dict[str, dict[str, Any]] = {
-    "gaussian": {"prior": "gaussian", "family": "factorised"},
-    "factorised": {"prior": "regularized-horseshoe", "family": "factorised"},
-    "structured": {"prior": "regularized-horseshoe", "family": "structured"},
-    "structured-no-ball": {"prior": "regularized-horseshoe", "family": "structured", "unit_ball": False},
+# %% ../../../nbs/results/horseshoe/02_toy_problem.ipynb #d48826c5
+METHODS = {  # the prior or the control, and the family
+    "gaussian": ("gaussian", "factorised"),
+    "factorised": ("regularized-horseshoe", "factorised"),
+    "semi-structured": ("regularized-horseshoe", "semi-structured"),
+    "structured": ("regularized-horseshoe", "structured"),
+    "freed": ("freed", "structured"),
+    "no-floor": ("no-floor", "structured"),
 }
 
 
 def toy_network(fit: Fit, rows: TrainingSet) -> HorseshoeNet:
     """The untrained network of a fit's method and width."""
-    n, n_in = rows.x.shape
-    model = METHODS[fit["method"]]
-    return HorseshoeNet(n_in, fit["width"], likelihood=GammaNoise(n), seed=fit.seed("start"), **model)
+    return new_horseshoe(*METHODS[fit["method"]], fit["width"], rows, fit.seed("start"))
 
 
 def trained(job: Job, data: Sequence[TrainingSet], nets: Sequence[HorseshoeNet] = ()) -> list[HorseshoeNet]:
     """A trained network for each fit of a job. They start from `nets`, if those are given."""
     nets = nets or [toy_network(fit, rows) for fit, rows in zip(job.fits, data, strict=True)]
-    seeds = [fit.seed("train") for fit in job.fits]
-    train(nets, data, horseshoe_schedule(job.fits[0]["steps"]), seeds, device=job.device)
+    first, seeds = job.fits[0], [fit.seed("train") for fit in job.fits]
+    train_horseshoe(first["method"], nets, data, first["steps"], seeds, job.device)
     return list(nets)
 
 # %% ../../../nbs/results/horseshoe/02_toy_problem.ipynb #7bc00846

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FusedHorseshoe']
 
-# %% ../../../nbs/training/fused/03_horseshoe.ipynb #d4c75729
+# %% ../../../nbs/training/fused/03_horseshoe.ipynb #83304b20
 import math
 from typing import Any
 
@@ -17,6 +17,7 @@ from ...networks.horseshoe import HorseshoeLayer, HorseshoeNet
 from ...networks.likelihoods import LOG_2PI
 from ...priors.horseshoe import B_UNIT, CAP_RATE, CAP_SHAPE
 from .fit import FusedFit, likelihood_gradient, load_batch
+from ..kernel_fields import is_plain
 from ..simd.arrays import adam, product, product_over_batch
 from add_nbs.training.simd.lanes import (
     FLUSH_TINY,
@@ -350,7 +351,7 @@ def _run(fits: Any, tables: Any, first: int, rows: Any, rates: Any, kl_weights: 
                 _into_unit_ball(layers[i].h, layers[i].row_mask, layers[i].n_rows, False, -np.inf)
     swap_float_mode(mode)
 
-# %% ../../../nbs/training/fused/03_horseshoe.ipynb #f856e7d8
+# %% ../../../nbs/training/fused/03_horseshoe.ipynb #4d955916
 def _mask(n: int, length: int) -> np.ndarray:
     return (np.arange(padded(length)) < n).astype(np.float32)
 
@@ -364,8 +365,11 @@ class FusedHorseshoe(FusedFit):
     """One horseshoe network in the kernel's layout."""
 
     kernel = staticmethod(_run)
-    classes = HorseshoeNet, HorseshoeLayer
     transposed = ("weights.mu", "weights.logvar")
+
+    @classmethod
+    def supports(cls, net: Any) -> bool:
+        return is_plain(net, HorseshoeNet, HorseshoeLayer, may_freeze=("scales.cap",))
 
     def lay_out(self, net: HorseshoeNet) -> Any:
         layers = net.layers()
@@ -377,7 +381,9 @@ class FusedHorseshoe(FusedFit):
 
     def _own(self, module: Any, names: list[str], length: int) -> dict[str, np.ndarray]:
         scratch = {d + name: aligned(length) for name in names for d in ("", "d_")}
-        return scratch | self.learned(module, *[n for n in names if getattr(module, n, None) is not None])
+        present = [name for name in names if getattr(module, name, None) is not None]
+        unused = {f"d_{name}": aligned(length) for name in present if not getattr(module, name).requires_grad}
+        return scratch | self.learned(module, *present) | unused  # Adam never sees a frozen one's gradient
 
     def _scale(self, layer: HorseshoeLayer, name: str) -> dict[str, Any]:
         scale, length = getattr(layer.scales, name, None), layer.weights.mu.shape[1] if name == "tau" else 1
