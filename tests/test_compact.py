@@ -74,7 +74,8 @@ def test_torch_onnx_files_and_pickles_all_give_the_same_network(models, name, tm
 def test_the_pictures_draw_names_as_text(models, name, tmp_path):
     effects, units = models[name].plot_effects(X), models[name].compact().plot()
     assert {"a", "shop"} <= {ax.get_xlabel() for ax in effects.axes}
-    assert "shop=east" in {text.get_text() for text in units.axes[0].texts}
+    drawn = {text.get_text() for text in units.axes[0].texts}
+    assert "shop=east" in drawn or {"shop=north", "shop=south"} <= drawn  # which say the same
     assert render(effects, dpi=20) and render(units, dpi=20)
     y = {"one": Y["kink"], "several": Y, "classes": LABELS}[name]
     assert "The compact network: " in models[name].report(tmp_path / "a.html", X[NEW], y[NEW]).read_text()

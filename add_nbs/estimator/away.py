@@ -84,7 +84,7 @@ def empty_stretches(column: np.ndarray) -> tuple[tuple[float, float], list[tuple
     widest = open_places[np.argsort(-widths[open_places], kind="stable")[:HOLES_IN_A_COLUMN]]
     return (reach_down[0], reach_up[-1]), [(reach_up[i], reach_down[i + 1]) for i in widest]
 
-# %% ../../nbs/estimator/33_away.ipynb #742624ef
+# %% ../../nbs/estimator/33_away.ipynb #cfd06af7
 STRIDE = 0.25  # as a share of a column's range
 UNSHOWN = 0.5  # the share of the slopes' spread that the draws do not show where they are not held
 ROUNDING = 1e-5  # of an input in single precision: a hole's edges are moved in by this much
@@ -124,6 +124,17 @@ def slopes_along(
     return (outputs(after) - outputs(before)) / stride
 
 
+def _variance_of(slopes: np.ndarray) -> float:
+    """That of the `slopes` (draws, rows, outputs), summed over the outputs.
+
+    Doubt in a logit moves the probability itself. So for classes, the draws' disagreement counts only as far as they
+    also agree on some bend.
+    """
+    agreed, disputed = slopes.mean(0).var(0).sum(), slopes.var(0).mean(0).sum()
+    classifies = slopes.shape[-1] > 1
+    return float(agreed + disputed * (agreed / (agreed + disputed or 1) if classifies else 1))
+
+
 def measure_away(
     features: Features, outputs: Callable[[np.ndarray], np.ndarray], inputs: np.ndarray, x: np.ndarray
 ) -> Away:
@@ -145,7 +156,7 @@ def measure_away(
         slopes = slopes_along(outputs, features, x, i, way, tame)
         mean, together = slopes.mean((0, 1)), np.count_nonzero(way)
         free_outputs = max(1, len(mean) - 1)  # centred logits add up to 0
-        spread = np.sqrt(np.sum((slopes - mean) ** 2, -1).mean() / free_outputs) / together
+        spread = np.sqrt(_variance_of(slopes) / free_outputs) / together
         free[i] = together > 1
         drift[i], roughness[i] = (0, UNSHOWN * spread) if free[i] else (mean, spread)
         wide = [(low, high) for low, high in found[i][1] if high - low > 4 * ROUNDING]

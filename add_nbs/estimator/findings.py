@@ -23,17 +23,14 @@ def log_likelihoods(draws: Draws, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     t = torch.tensor(draws.likelihood.targets(y))
     return draws.in_pieces(lambda rows, at: draws.likelihood.log_prob(draws.fast_outputs(rows), t[at]).T, x)
 
-# %% ../../nbs/estimator/12_findings.ipynb #9141890c
+# %% ../../nbs/estimator/12_findings.ipynb #1afe4988
 def with_away(draws: Draws, inputs: np.ndarray, x: np.ndarray) -> Draws:
     """The draws, with what they do away from the training `inputs`, as measured on the raw rows `x`."""
     some = draws.some(PROBING_DRAWS)
 
     def outputs(rows: np.ndarray) -> np.ndarray:
         f = some.fast_outputs(rows)
-        if not draws.classifies:
-            return draws.likelihood.centre_of(f).numpy()
-        # Doubt in a logit moves the probability itself, so only the bends that the draws agree on count.
-        return (f - f.mean(-1, keepdim=True)).mean(0, keepdim=True).numpy()
+        return (f - f.mean(-1, keepdim=True) if draws.classifies else draws.likelihood.centre_of(f)).numpy()
 
     probes = np.resize(x, (min(64, probing_rows(x.shape[1])), x.shape[1]))
     return draws.changed(away=measure_away(draws.features, outputs, inputs, probes))

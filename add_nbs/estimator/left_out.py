@@ -40,7 +40,7 @@ def leave_out(groupings: Sequence[np.ndarray], rng: np.random.Generator) -> tupl
     order = np.r_[order[~out[order]], order[out[order]]]
     return order, np.unique(units[order[n - out.sum() :]], return_inverse=True)[1]
 
-# %% ../../nbs/estimator/34_left_out.ipynb #186377eb
+# %% ../../nbs/estimator/34_left_out.ipynb #5bae7967
 class Gain(NamedTuple):
     """How much lower one error is than another, as a share of that other, with its standard error."""
 
@@ -128,6 +128,8 @@ class LeftOut:
         """A sentence, if the draws do not clearly predict these rows better than the constant does."""
         constant, losses = self.losses(None), self.losses(draws)
         gain = self.gain(constant, losses)
+        if self.new_groups and gain.share + 2 * gain.error > 0.1:
+            return ""  # a few groups' own effects can hide a large gain
         if gain.share > 2 * gain.error or self.explained(losses) > 0.1 or not constant.any():
             return ""
         return (

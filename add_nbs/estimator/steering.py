@@ -101,7 +101,7 @@ def search(
             break
     return course, draws
 
-# %% ../../nbs/estimator/35_steering.ipynb #f10e5e2b
+# %% ../../nbs/estimator/35_steering.ipynb #2120642c
 OPENING = 2.0  # the units of work in the first search, and again in the warm-up of exact steps
 SETTLING = 0.3  # the share of the last work in which the chains get used to all rows
 
@@ -134,7 +134,10 @@ def steer(
     as_long_again = course.work * (2 if course.exact else 1)
     work = max(pace.least, as_long_again if pace.total is None else pace.total - course.work)
     course.rows = n_rows
-    course.go(SETTLING * work)
-    theta = course.go((1 - SETTLING) * work, draws)
+    settling = (
+        2 * SETTLING if left_out and left_out.new_groups else SETTLING
+    )  # whose effects are yet to be learned
+    course.go(settling * work)
+    theta = course.go((1 - settling) * work, draws)
     course.sampler.warn_of_losses()
     return theta, course, unseen
