@@ -10,6 +10,7 @@ dependencies:
   - python>=3.11,<3.13
   - pip
   - babel>=2.14
+  - isodate>=0.7
   - jinja2>=3.1
   - joblib>=1.5
   - cloudpickle>=3
@@ -36,6 +37,8 @@ dependencies:
   - ipykernel
   - jupyterlab
   - mypy
+  - polars
+  - shap
   - statsmodels>=0.14
   - openpyxl>=3.1
   - pytest

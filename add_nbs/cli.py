@@ -76,7 +76,7 @@ def _show(model: Any, as_json: bool) -> None:
 
     print(json.dumps(facts(model), indent=1) if as_json else account(model))
 
-# %% ../nbs/07_cli.ipynb #516586c7
+# %% ../nbs/07_cli.ipynb #edd3009d
 def _bounds(text: str) -> Any:
     if text.lower() in ("auto", "none"):
         return "auto" if text.lower() == "auto" else (None, None)
@@ -112,6 +112,8 @@ def _fit(args: argparse.Namespace) -> None:
         args.compact,
         args.group,
         args.time,
+        args.exposure,
+        args.censored,
     )
     _show(model, args.json)
 
@@ -145,6 +147,16 @@ def _add_fit(commands: Any) -> None:
         "--time",
         metavar="COLUMN",
         help="orders the rows; the latest are held out, and calibrate the intervals",
+    )
+    add(
+        "--exposure",
+        metavar="COLUMN",
+        help="the target is a count in proportion to this, such as years at risk",
+    )
+    add(
+        "--censored",
+        metavar="COLUMN",
+        help="true or 1 where the target is only known to be at least as given",
     )
     tasks = ["regression", "classification"]
     add("--task", choices=tasks, help="what to predict (default: chosen from the target)")

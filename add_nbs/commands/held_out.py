@@ -5,20 +5,23 @@
 # %% auto #0
 __all__ = ['MOST_LEVELS', 'held_out_groups', 'latest_rows', 'held_out_rows', 'score', 'assess']
 
-# %% ../../nbs/commands/03_held_out.ipynb #688500f6
+# %% ../../nbs/commands/03_held_out.ipynb #f3254272
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.compose import make_column_transformer
-from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.linear_model import LogisticRegression, PoissonRegressor, RidgeCV
 from sklearn.model_selection import GroupShuffleSplit
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from ..data.metrics import rmse
 from ..errors import DataError
+from ..estimator.copies import evidence
+from ..estimator.extents import WHOLE, Extents, concordance
+from ..estimator.scores import censored_log_probs, ranking_of_rarest
 from ..tables.columns import checked_values, counted, kind_of, labels, rounded
 from ..training.threads import side_by_side
 
@@ -48,14 +51,28 @@ def latest_rows(column: pd.Series) -> np.ndarray:
         raise DataError(f"--time needs five rows or more, at different times, and {column.name!r} lacks them")
     return (times >= known[-min(len(known) // 5, 10_000)]) & (times > known[0])
 
-# %% ../../nbs/commands/03_held_out.ipynb #372044c8
-def held_out_rows(y: pd.Series | pd.DataFrame, task: str, seed: int) -> np.ndarray:
-    """A mask of the rows to score on."""
-    strata = pd.Series(pd.factorize(y)[0] if task == "classification" else np.zeros(len(y), int))
+# %% ../../nbs/commands/03_held_out.ipynb #e5b7c096
+def held_out_rows(
+    y: pd.Series | pd.DataFrame, task: str, seed: int, X: pd.DataFrame | None = None
+) -> np.ndarray:
+    """A mask of the rows to score on. The copies of a row, target and inputs `X` alike, all go the same way."""
+    units = np.arange(len(y))
+    if X is not None and not _repeats_are_real(X, y, task):
+        units = pd.factorize(pd.util.hash_pandas_object(pd.concat([X, y], axis=1), index=False))[0]
+    firsts = np.unique(units, return_index=True)[1]
+    strata = pd.Series(pd.factorize(y)[0][firsts] if task == "classification" else np.zeros(len(firsts), int))
     shuffled = strata.sample(frac=1, random_state=seed)
     by_class = shuffled.groupby(shuffled)
     quota = (by_class.transform("size") * min(0.2, 10_000 / len(y))).round()
-    return (by_class.cumcount() < quota).sort_index().to_numpy()
+    return (by_class.cumcount() < quota).sort_index().to_numpy()[units]
+
+
+def _repeats_are_real(X: pd.DataFrame, y: Any, task: str) -> bool:
+    """Whether equal rows are separate observations, as in a table of a few categories. The fit decides it alike."""
+    inputs, target = (pd.factorize(pd.util.hash_pandas_object(own, index=False))[0] for own in (X, y))
+    classes = int(target.max()) + 1 if task == "classification" else 0
+    worth = evidence(inputs[:, None], target.astype(float), np.ones(len(y)), classes)
+    return worth.counts and bool(worth.weights.min() == 1)
 
 
 MOST_LEVELS = 200  # of one category in the linear model, which pools the rarest
@@ -66,51 +83,78 @@ def _gain(constant_losses: np.ndarray, losses: np.ndarray) -> dict[str, float]:
     return {"gain": float(gains.mean()), "gain_standard_error": float(gains.sem())}
 
 
-def score(
-    model: Any, X: pd.DataFrame, y: pd.Series, held: np.ndarray, groups: Any = None
+def _score_lifetimes(
+    model: Any, X: pd.DataFrame, y: np.ndarray, censored: np.ndarray, groups: Any
 ) -> dict[str, float]:
+    dist = model.predict_dist(X, groups)
+    logs = censored_log_probs(dist, y, censored, model.draws_.step)
+    return {"concordance": concordance(y, censored, dist.mean), "log_likelihood": float(logs.mean())}
+
+
+def score(
+    model: Any, X: pd.DataFrame, y: pd.Series, held: np.ndarray, groups: Any = None, extents: Extents = WHOLE
+) -> dict[str, Any]:
     """How a model fitted on the other rows does on the held-out ones, and how simpler ones do."""
     truth, is_regression = y[held].to_numpy(), model.task == "regression"
+    if extents.censored is not None:
+        return _score_lifetimes(model, X[held], truth, extents.censored[held], groups)
     last = RidgeCV(np.logspace(-4, 4, 17)) if is_regression else LogisticRegression(max_iter=2000)
-    known = model.encoder_.transform(X[~held]), y[~held].to_numpy()
+    known, weights, exposure = (model.encoder_.transform(X[~held]), y[~held].to_numpy()), {}, np.ones(len(y))
+    if extents.exposure is not None:  # the linear model is then a Poisson regression of the rate
+        last, exposure = PoissonRegressor(alpha=1e-4, max_iter=2000), extents.exposure
+        known = known[0], known[1] / exposure[~held]
+        weights = {"poissonregressor__sample_weight": exposure[~held]}
     levels = OneHotEncoder(handle_unknown="ignore", max_categories=MOST_LEVELS, sparse_output=False)
     inputs = make_column_transformer((levels, list(model.encoder_.levels)), remainder="passthrough")
     # In a thread, because Ctrl-C cannot reach into the factorisation of a large matrix.
-    [linear] = side_by_side([lambda _: make_pipeline(inputs, StandardScaler(), last).fit(*known)])
+    [linear] = side_by_side([lambda _: make_pipeline(inputs, StandardScaler(), last).fit(*known, **weights)])
     features = model.encoder_.transform(X[held])
     if is_regression:
-        dist, constant = model.predict_dist(X[held], groups), np.full(len(truth), y[~held].mean())
+        dist = model.predict_dist(X[held], groups, extents.at(held).exposure)
+        constant = y[~held].sum() / exposure[~held].sum() * exposure[held]
         lower, upper = dist.interval(0.9)
         return {
             "rmse": rmse(truth, dist.mean),
-            "linear_rmse": rmse(truth, linear.predict(features)),
+            "linear_rmse": rmse(truth, linear.predict(features) * exposure[held]),
             "coverage90": float(np.mean((lower <= truth) & (truth <= upper))),
             "constant_rmse": rmse(truth, constant),
         } | _gain((truth - constant) ** 2, (truth - dist.mean) ** 2)
     rivals = {"": model.predict_proba(X[held], groups), "linear_": linear.predict_proba(features)}
     rivals["constant_"] = np.tile(y[~held].value_counts(normalize=True)[model.classes_], (len(truth), 1))
-    scores, losses, right = {}, {}, truth[:, None] == model.classes_
+    scores, losses, right = dict[str, Any](), {}, truth[:, None] == model.classes_
     for prefix, p in rivals.items():
         losses[prefix] = -np.log((p * right).sum(1).clip(np.finfo(float).eps))
         scores[f"{prefix}accuracy"] = float(np.mean(model.classes_[p.argmax(1)] == truth))
         scores[f"{prefix}log_loss"] = float(losses[prefix].mean())
+    if ranking := ranking_of_rarest(model.classes_, truth, rivals[""]):
+        scores |= {"rarest_class": str(ranking.label)} | ranking.scores()
     return scores | _gain(losses["constant_"], losses[""])
 
-# %% ../../nbs/commands/03_held_out.ipynb #19ce719d
-def _verdict(s: Mapping[str, float], which: str) -> str:
+# %% ../../nbs/commands/03_held_out.ipynb #eca537d2
+def _verdict(s: Mapping[str, Any], which: str) -> str:
     rows = f"On {counted(int(s['rows']), 'held-out row')}{which}"
+    if "concordance" in s:
+        order = f"concordance {s['concordance']:.3f}, where a constant has 0.5"
+        return f"{rows}: {order}, and a censored log-likelihood of {s['log_likelihood']:.3g} for each row."
     if "rmse" in s:
         text = f"{rows}: RMSE {rounded(s['rmse'])}, against {rounded(s['linear_rmse'])} for a linear model. "
         text += f"The 90% intervals held {s['coverage90']:.0%} of them."
     else:
         text = f"{rows}: accuracy {s['accuracy']:.1%} and log loss {s['log_loss']:.3g}, "
         text += f"against {s['linear_accuracy']:.1%} and {s['linear_log_loss']:.3g} for a linear (logistic) model."
+    if "auc" in s:
+        text += f" For the rarest class, {s['rarest_class']!r}: AUC {s['auc']:.3f}, "
+        text += f"and average precision {s['average_precision']:.2f}, where chance has {s['share']:.2f}."
     loss = "rmse" if "rmse" in s else "log_loss"
     text += " The linear model did as well or better." * (s[f"linear_{loss}"] <= s[loss])
     return text + " So few rows give only a rough guide." * (s["rows"] < 30)
 
-# %% ../../nbs/commands/03_held_out.ipynb #6bcbcd25
+# %% ../../nbs/commands/03_held_out.ipynb #ddb33b1f
 def _no_better(s: Mapping[str, float], target: str) -> str:
+    if "concordance" in s:
+        return f"The model orders {target!r} no better than chance. Do not rely on it." * (
+            s["concordance"] <= 0.5
+        )
     if s["gain"] > s["gain_standard_error"]:
         return ""
     if "rmse" in s:
@@ -128,7 +172,13 @@ def _no_better(s: Mapping[str, float], target: str) -> str:
 
 
 def assess(
-    model: Any, X: pd.DataFrame, y: Any, held: np.ndarray, groups: Any = None, which: str = ""
+    model: Any,
+    X: pd.DataFrame,
+    y: Any,
+    held: np.ndarray,
+    groups: Any = None,
+    which: str = "",
+    extents: Extents = WHOLE,
 ) -> dict[str, Any]:
     """The scores, the verdict and the alerts of a model that was fitted without the `held` rows.
 
@@ -136,7 +186,10 @@ def assess(
     """
     parts = {part.target_name_: part for part in model._parts()}
     scores = {
-        name: {"rows": int(held.sum()), **score(part, X, y[name] if len(parts) > 1 else y, held, groups)}
+        name: {
+            "rows": int(held.sum()),
+            **score(part, X, y[name] if len(parts) > 1 else y, held, groups, extents),
+        }
         for name, part in parts.items()
     }
     verdicts = [f"Target {name!r}. " * (len(parts) > 1) + _verdict(s, which) for name, s in scores.items()]

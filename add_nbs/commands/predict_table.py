@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_written', 'predictions', 'predict_table']
 
-# %% ../../nbs/commands/02_predict_table.ipynb #4322c5ee
+# %% ../../nbs/commands/02_predict_table.ipynb #df6b0cd3
 import csv
 import shutil
 import warnings
@@ -19,10 +19,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from .fit_table import check_output, fit_record
+from .fit_table import check_output, fit_record, numbers_in
 from ..errors import DataError, UserError
-from ..estimator.encoding import merged
 from ..estimator.estimators import load
+from ..estimator.extents import checked_extents
+from ..estimator.remarks import merged
 from ..files import open_atomically
 from ..tables.columns import DataWarning, counted, listing, match_names
 from ..tables.layout import Cells
@@ -53,11 +54,13 @@ def as_written(column: pd.Series) -> list[str]:
             written[row] = "'" + written[row]
     return written
 
-# %% ../../nbs/commands/02_predict_table.ipynb #8deea19f
-def predictions(model: Any, X: Any, level: float, groups: Any = None) -> dict[str, np.ndarray]:
+# %% ../../nbs/commands/02_predict_table.ipynb #03d3b243
+def predictions(
+    model: Any, X: Any, level: float, groups: Any = None, exposure: Any = None
+) -> dict[str, np.ndarray]:
     """The columns that `predict` adds."""
     if model.task == "regression":
-        dist = model.predict_dist(X, groups)
+        dist = model.predict_dist(X, groups, exposure)
         lower, upper = dist.interval(level)
         added = {"mean": dist.mean, "std": dist.std, "lower": lower, "upper": upper}
         if names := getattr(model, "target_names_", None):
@@ -111,7 +114,7 @@ def _inputs(model: Any, piece: pd.DataFrame, interpret: Interpreter) -> pd.DataF
         raise DataError(f"column {names[column]!r}, row {X.index[row]}: this model needs a finite number")
     return X
 
-# %% ../../nbs/commands/02_predict_table.ipynb #1eac30bb
+# %% ../../nbs/commands/02_predict_table.ipynb #0c91ebe7
 def _pieces(source: Cells, model: Any) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
     """Some rows, and a mask of those that are data."""
     size = max(1, 5_000_000 // (len(model.encoder_.groups) if model.encoder_ else model.n_features_in_))
@@ -134,15 +137,26 @@ def _groups(model: Any, piece: pd.DataFrame, interpret: Interpreter) -> pd.Serie
     return piece.iloc[:, found[0]] if found else None
 
 
+def _exposure(model: Any, piece: pd.DataFrame, interpret: Interpreter) -> np.ndarray | None:
+    if not (name := fit_record(model).get("exposure")):
+        return None
+    if not (found := match_names([name], list(piece.columns))[name]):
+        interpret.note(
+            f"The table lacks {name!r}, so the predictions are for an exposure of 1: they are rates."
+        )
+        return None
+    column = interpret(piece.iloc[:, found[:1]].set_axis([name], axis=1), {name: "number"})[name]
+    return checked_extents(numbers_in(column), None, len(piece), piece.index).exposure
+
+
 def _answers(
     model: Any, piece: pd.DataFrame, data: np.ndarray, interpret: Interpreter, level: float
 ) -> dict[str, Any]:
     if not data.any():
         return {}
     X = _inputs(model, piece[data], interpret)
-    added = predictions(
-        model, X if model.encoder_ else X.to_numpy(), level, _groups(model, piece[data], interpret)
-    )
+    groups, exposure = _groups(model, piece[data], interpret), _exposure(model, piece[data], interpret)
+    added = predictions(model, X if model.encoder_ else X.to_numpy(), level, groups, exposure)
     columns = {
         name: v.tolist() if v.dtype.kind == "f" else as_written(pd.Series(v)) for name, v in added.items()
     }

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_ROWS', 'FEWEST_ROWS', 'LOWER_LEVELS', 'without_passed_bounds', 'calibration_for']
 
-# %% ../../nbs/estimator/26_calibration.ipynb #433bbae9
+# %% ../../nbs/estimator/26_calibration.ipynb #72672014
 from dataclasses import replace
 from typing import Any
 
@@ -16,16 +16,17 @@ from scipy.optimize import brentq, minimize
 from ..errors import UserError
 from .distribution import ask
 from .draws import Draws
+from .extents import WHOLE, Extents
 from .recalibrated import Calibration, chances_around
 from ..sampling.logistic import LogisticMixture
 
-# %% ../../nbs/estimator/26_calibration.ipynb #92733dcc
+# %% ../../nbs/estimator/26_calibration.ipynb #d29c8e6b
 MOST_ROWS = 2000  # for the first step
 
 
-def _moved(draws: Draws, x: np.ndarray, y: np.ndarray, shifts: bool) -> Calibration:
+def _moved(draws: Draws, x: Any, targets: np.ndarray, shifts: bool) -> Calibration:
     likelihood, f = draws.likelihood, draws.fast_outputs(x)
-    f, t = f[:: -(-len(f) // 64)], torch.tensor(likelihood.targets(y))
+    f, t = f[:: -(-len(f) // 64)], torch.tensor(targets)
 
     def loss(numbers: np.ndarray) -> tuple[float, np.ndarray]:
         point = torch.tensor(numbers, requires_grad=True)
@@ -38,7 +39,7 @@ def _moved(draws: Draws, x: np.ndarray, y: np.ndarray, shifts: bool) -> Calibrat
         best = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=[(-20, 20)] * len(start)).x
     return Calibration((best[1:] * shifts).tolist(), float(best[0]))
 
-# %% ../../nbs/estimator/26_calibration.ipynb #edcc19f0
+# %% ../../nbs/estimator/26_calibration.ipynb #9e7e2ae6
 FEWEST_ROWS = 19
 LOWER_LEVELS = {0.005: 400, 0.025: 100, 0.05: 0, 0.1: 100, 0.25: 0}  # each with the rows that it needs
 
@@ -72,16 +73,18 @@ def without_passed_bounds(draws: Draws, y: np.ndarray) -> Draws:
     return draws.changed(likelihood=replace(likelihood, link=replace(link, low=low, high=high), firm=firm))
 
 
-def calibration_for(draws: Draws, x: Any, y: np.ndarray, shifts: bool = True) -> Calibration:
+def calibration_for(
+    draws: Draws, x: Any, y: np.ndarray, shifts: bool = True, extents: Extents = WHOLE
+) -> Calibration:
     """What would have made uncalibrated `draws` right on these rows. Without `shifts` it favours neither side."""
     if len(y) < FEWEST_ROWS:
         raise UserError(
             f"Calibration needs at least {FEWEST_ROWS} rows, and got {len(y)}. A hundred or more are better."
         )
     rows = np.random.default_rng(0).permutation(len(y))[:MOST_ROWS]
-    some = draws.in_pieces(lambda block, _: block, x)[rows]
-    found = _moved(draws, some, y[rows], shifts)
-    if draws.classifies:
+    some = x[rows]
+    found = _moved(draws, some, extents.at(rows).targets(draws.likelihood, y[rows]), shifts)
+    if draws.classifies or extents.censored is not None:  # a censored target has no residual and no rank
         return found
     found = _unbiased(draws, found, some, y[rows]) if shifts else found
     asked, levels = _levels(moved := draws.calibrated(found), x, y, shifts)

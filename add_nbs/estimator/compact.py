@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CompactNetwork']
 
-# %% ../../nbs/estimator/24_compact.ipynb #68c94b4f
+# %% ../../nbs/estimator/24_compact.ipynb #8fe58e72
 import copy
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,13 @@ from torch import nn
 from ..errors import UserError
 from .compact_fit import PlainNetwork
 from .draws import in_pieces
+from .extents import checked_extents, require_rate
 from .reader import Reader
 from .serving.onnx_files import write_onnx
 from .several_targets import one_or_all, together
 from ..training.host import usual_settings
 
-# %% ../../nbs/estimator/24_compact.ipynb #34bb2c34
+# %% ../../nbs/estimator/24_compact.ipynb #674091ab
 class CompactNetwork:
     """One plain relu network that predicts nearly what a fitted model does. `model.compact()` makes it.
 
@@ -43,6 +44,7 @@ class CompactNetwork:
             [fit.compact for fit in fits],
         )
         self._module, self._reader = together(self._networks), Reader.of(model)
+        self._is_rate = fits[0].draws.takes_exposure
         self._targets, self.encoder_ = [fit.name for fit in fits], model.encoder_
         self.depth_ = one_or_all([len(own.widths) for own in found])
         self.widths_ = one_or_all([own.widths for own in found])
@@ -65,12 +67,15 @@ class CompactNetwork:
         return {name: getattr(self, f"{name}_") for name in names}
 
     def _forward(self, X: Any) -> np.ndarray:
-        x, threads = self._reader._new_rows(X), torch.get_num_threads()
+        (x, _), threads = self._reader._new_rows(X), torch.get_num_threads()
         return in_pieces(lambda rows, _: self._module(torch.from_numpy(rows)), x, 8192, threads)
 
-    def predict(self, X: Any) -> np.ndarray:
-        """The mean of each row's target, or its most probable class."""
+    def predict(self, X: Any, exposure: Any = None) -> np.ndarray:
+        """The mean of each row's target, or its most probable class. A model of a rate takes an `exposure`."""
         found = self._forward(X)
+        if exposure is not None:
+            require_rate(self._is_rate)
+            return found * checked_extents(exposure, None, len(found)).exposure
         return self.classes_[found.argmax(1)] if hasattr(self, "classes_") else found
 
     def predict_proba(self, X: Any) -> np.ndarray:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ask', 'PredictiveDistribution']
 
-# %% ../../nbs/estimator/06_distribution.ipynb #eac6dcb3
+# %% ../../nbs/estimator/06_distribution.ipynb #56a02c10
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from numbers import Real
@@ -17,16 +17,19 @@ from numpy.typing import ArrayLike
 
 from ..errors import UserError, require_count
 from .draws import Draws, pooled
+from .extents import Query
 from .recalibrated import Relevelled
 from .seeds import as_generator
 from .several_targets import apart, in_order, joined
 
-# %% ../../nbs/estimator/06_distribution.ipynb #6af26336
+# %% ../../nbs/estimator/06_distribution.ipynb #f5422cca
 def ask(draws: Draws, x: Any, question: Callable[[Any, slice], np.ndarray], threads: int = 1) -> np.ndarray:
     """`question(mixture, its rows' place)` on a few rows at a time, joined along the last axis."""
 
-    def piece(rows: np.ndarray, place: slice) -> np.ndarray:
+    def piece(rows: np.ndarray | Query, place: slice) -> np.ndarray:
         mixture = draws.likelihood.predictive(draws.fast_outputs(rows), draws.blur)
+        if isinstance(rows, Query) and rows.exposure is not None:
+            mixture = mixture._replace(locations=mixture.locations + np.log(rows.exposure))
         if draws.calibration and draws.calibration.levels:
             mixture = Relevelled(mixture, draws.calibration, draws.step)
         return question(mixture, place).T
@@ -52,24 +55,24 @@ class PredictiveDistribution:
     """
 
     def __init__(self, draws: Any, x: Any, threads: int = 1, names: Sequence[Any] = ()) -> None:
-        self._each, self._x, self._threads, self._names = apart(draws), x, threads, names
+        self._each, self._threads, self._names = apart(draws), threads, names
+        self._rows = x if isinstance(x, list) else [x] * len(self._each)  # for each target
 
     def __len__(self) -> int:
-        return len(self._x)
+        return len(self._rows[0])
 
     def _ask(self, question: Callable[..., np.ndarray], given: Iterable[Any], threads: int = 0) -> np.ndarray:
         """Each target's answer to a `question`, whose first argument is what is `given` for that target."""
-        pairs, threads = zip(self._each, given, strict=True), threads or self._threads
-        return joined([ask(draws, self._x, partial(question, own), threads) for draws, own in pairs])
+        each, threads = zip(self._each, self._rows, given, strict=True), threads or self._threads
+        return joined([ask(draws, x, partial(question, own), threads) for draws, x, own in each])
 
     @cached_property
     def _moments(self) -> np.ndarray:
         def piece(draws: Draws, x: np.ndarray, _: slice) -> torch.Tensor:
             return torch.stack(pooled(*draws.fast_mixture(x)), 1)
 
-        return joined(
-            [draws.in_pieces(partial(piece, draws), self._x, self._threads).T for draws in self._each]
-        )
+        each = zip(self._each, self._rows, strict=True)
+        return joined([draws.in_pieces(partial(piece, draws), x, self._threads).T for draws, x in each])
 
     @property
     def mean(self) -> np.ndarray:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BNNRegressor', 'BNNClassifier', 'load']
 
-# %% ../../nbs/estimator/23_estimators.ipynb #072ab228
+# %% ../../nbs/estimator/23_estimators.ipynb #1a751bc7
 import copy
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin, RegressorMixin, clone
+from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted
 
 from ..errors import DataError, UserError, require_count, require_positive
@@ -29,22 +30,34 @@ from .distribution import PredictiveDistribution
 from .doubts import without_summary_rows
 from .draws import Draws
 from .effects import main_effects
+from add_nbs.estimator.extents import (
+    WHOLE,
+    Extents,
+    Query,
+    checked_extents,
+    concordance,
+    counts_behind,
+    require_rate,
+)
 from .fitting import Fit, fit_target, usable_rows
+from .forecasts import with_forecast_doubt
+from .frames import as_frame
 from .memory import require_memory
 from .model_files import from_bytes, model_bytes, read_model
 from .random_effects import in_groups
 from .reader import Reader
-from .requests import Request, read_arguments
+from .remarks import one_warning
+from .requests import Request, read_arguments, request_with
 from .seeds import as_generator, as_random_state
 from .serving.onnx_files import WithSpread, write_onnx
 from .summary import description, in_words
 from .targets import onto_bounds, require_support
-from .weights import row_weights
+from .weights import class_tilts, row_weights
 from ..files import write_atomically
 from ..priors.hyperpriors import HyperPrior
 from ..training.host import usual_settings
 
-# %% ../../nbs/estimator/23_estimators.ipynb #066a3a6b
+# %% ../../nbs/estimator/23_estimators.ipynb #8ad59dd2
 def _per_target(answer: Callable[[Fit], Any], doc: str) -> Any:
     """An attribute of a fitted estimator, which for several targets is a list."""
 
@@ -55,12 +68,22 @@ def _per_target(answer: Callable[[Fit], Any], doc: str) -> Any:
     return property(get, doc=doc)
 
 
+def _as_counts(
+    request: Request, targets: given_targets.Targets, weights: np.ndarray, given: np.ndarray
+) -> tuple[given_targets.Targets, np.ndarray, Extents]:
+    """Rates that are weighted by their exposures, as counts with those exposures. Any other target stays as it is."""
+    ((name, rates),) = targets.items()
+    if request.likelihood != "mixture" or request.bounds or (counts := counts_behind(rates, given)) is None:
+        return targets, weights, WHOLE
+    return {name: counts}, 1.0 * (given > 0), Extents(exposure=np.where(given > 0, given, 1))
+
+
 def _fitted_names(model: Any) -> list[str]:
     return [
         name for name in vars(model) if name in ("_fits", "_means") or (name[-1] == "_" and name[0] != "_")
     ]
 
-# %% ../../nbs/estimator/23_estimators.ipynb #6fc3d760
+# %% ../../nbs/estimator/23_estimators.ipynb #891ad084
 class _BNN(Reader):
     """Bayesian networks that choose their own depth, width and inputs, drawn from one posterior.
 
@@ -95,6 +118,8 @@ class _BNN(Reader):
         For the mixture only.
     power : "auto", or the power to which the likelihood is raised. 1 is Bayes' rule.
         "auto" takes 3 or 9, a tempered posterior, only where left-out rows are clearly predicted better for it.
+    class_weight : None, "balanced", or a dict from classes to weights. For classification only.
+        The probabilities are those of a table in which each class is so much more common.
 
     Attributes
     ----------
@@ -114,6 +139,7 @@ class _BNN(Reader):
     """
 
     task: str
+    classes_: np.ndarray
 
     def __init__(
         self,
@@ -138,6 +164,7 @@ class _BNN(Reader):
         effort: str = "default",
         bounds: Any = "auto",
         power: float | str = "auto",
+        class_weight: Any = None,
     ) -> None:
         self.prior, self.hyperprior, self.depth, self.width = prior, hyperprior, depth, width
         self.members, self.steps = members, steps
@@ -146,7 +173,7 @@ class _BNN(Reader):
         self.n_jobs, self.random_state, self.verbose = n_jobs, random_state, verbose
         self.inference, self.warm_start = inference, warm_start
         self.likelihood, self.effort, self.bounds = likelihood, effort, bounds
-        self.power = power
+        self.power, self.class_weight = power, class_weight
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -163,13 +190,25 @@ class _BNN(Reader):
         return request
 
     @usual_settings()
-    def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None, groups: Any = None) -> Self:
+    @one_warning()
+    def fit(
+        self,
+        X: Any,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        groups: Any = None,
+        exposure: Any = None,
+        censored: Any = None,
+    ) -> Self:
         """Fit to a table and its targets: numbers, or for a classifier labels of any kind, in 2 to 200 classes.
 
         Weights are relative, unless they count real repeats.
 
         `groups` labels rows that belong together, such as those of one patient. Each group gets an effect of its own.
         The predict methods take them too. A row with no label, or a new one, is in a new group.
+
+        With an `exposure`, such as years at risk, `y` holds counts whose mean is in proportion to it.
+        `censored` is true where the target is only known to be at least `y`, as for a patient who is still alive.
 
         If a regression's `y` is (rows, targets), with two or more, each target gets a fit of its own in `estimators_`.
         Every prediction then has a last axis of targets, and attributes such as `depth_` are lists.
@@ -179,17 +218,30 @@ class _BNN(Reader):
             delattr(self, name)
         request, rng = self.check_arguments(), as_random_state(self.random_state)
         earlier = {fit.name if old[1:] else None: fit for fit in old if self.warm_start}
-        X, y, sample_weight, groups = without_summary_rows(X, y, sample_weight, groups)
+        X, y, sample_weight, groups, exposure, censored = without_summary_rows(
+            as_frame(X), as_frame(y), sample_weight, groups, exposure, censored
+        )
         x = self._inputs(X, fitting=True)
         targets, weights = self._targets(y, len(x)), row_weights(sample_weight, len(x))
+        extents = checked_extents(exposure, censored, len(x))
+        if extents.given is None and np.ptp(weights) and len(targets) == 1:
+            targets, weights, extents = _as_counts(
+                request, targets, weights, np.asarray(sample_weight, float)
+            )
+        request = request_with(request, extents, len(targets))
         fits, said = [], set[str]()
         for name, target in targets.items():
             which, seed = (name, int(rng.randint(2**31))) if len(targets) > 1 else (None, rng)
             with several.naming(which):
-                rows = usable_rows(request, self._number_names(), x, target, weights, groups)
+                rows = usable_rows(request, self._number_names(), x, target, weights, groups, extents)
+                if self.class_weight is not None:
+                    tilts = class_tilts(self.class_weight, self.classes_, target, weights)
+                    rows = replace(rows, tilts=rows.tilts + tilts - tilts.mean())
                 several.warn_once(rows.doubts, which, said)
-                fits.append(fit_target(request, self, rows, name, seed, earlier.get(which)))
-                several.warn_once([fits[-1].no_signal], which, said)
+                fit = fit_target(request, self, rows, name, seed, earlier.get(which))
+                fit.how["needs_exposure"] = exposure is not None  # to be scored: a rate with weights does not
+                fits.append(with_forecast_doubt(request, self, rows, fit))
+                several.warn_once([fit.no_signal], which, said)
         self.metadata_: dict[str, Any] = {}
         return self._keep(fits)
 
@@ -223,51 +275,84 @@ class _BNN(Reader):
     def _target_names(self) -> list[Any]:
         return [fit.name for fit in self._fits]
 
-    def _checked(self, X: Any, groups: Any = None, keep: bool = False) -> Any:
-        """The rows as the draws take them. If they are to be kept, they are not the caller's own."""
+    @one_warning()
+    def _checked(self, X: Any, groups: Any = None, exposure: Any = None, keep: bool = False) -> list[Any]:
+        """The rows as each target's draws take them. If they are to be kept, they are not the caller's own."""
         check_is_fitted(self)
-        x, first = self._new_rows(X), self._fits[0]
+        (x, gaps), first = self._new_rows(X), self._fits[0]
         x = x.copy() if keep and self.encoder_ is None else x
-        if groups is None:
-            return x
-        if first.groups is None:
-            raise UserError("This model was fitted without groups. Leave them out, or give them to fit too.")
-        return in_groups(x, groups, first.groups)
+        if groups is not None:
+            if first.groups is None:
+                raise UserError(
+                    "This model was fitted without groups. Leave them out, or give them to fit too."
+                )
+            x = in_groups(x, groups, first.groups)
+        if exposure is not None:
+            require_rate(first.draws.takes_exposure)
+            exposure = checked_extents(exposure, None, len(x)).exposure
+        if not gaps:
+            return [x if exposure is None else Query(x, exposure)] * len(self._fits)
+        missing = np.column_stack([*gaps.values()])
+        return [Query(x, exposure, np.sqrt(missing @ fit.gap_doubts[[*gaps]] ** 2)) for fit in self._fits]
+
+    def _extents(self, exposure: Any, censored: Any, n_rows: int) -> Extents:
+        """Those of rows whose targets are given, to score or to calibrate. They must be of the kind that `fit` had."""
+        first, extents = self._fits[0], checked_extents(exposure, censored, n_rows)
+        if censored is not None and not first.censored:
+            raise UserError(
+                "This model was fitted without censored targets. Leave the mask out, or give it to fit too."
+            )
+        if extents.given is None and (first.censored or first.how.get("needs_exposure")):
+            name = "censored" if first.censored else "exposure"
+            raise UserError(
+                f"This model was fitted with {name}, so give {name} for these rows too. "
+                f"In a search, enable scikit-learn's metadata routing and call set_score_request({name}=True)."
+            )
+        return extents
 
     def _threads(self) -> int:
         return torch.get_num_threads() if self.n_jobs is None else joblib.effective_n_jobs(self.n_jobs)
 
-    def _forward(self, X: Any, groups: Any) -> np.ndarray:
-        x = self._checked(X, groups)
-        return several.joined([fit.draws.predict(x, self._threads()) for fit in self._fits])
+    def _forward(self, X: Any, groups: Any, exposure: Any = None) -> np.ndarray:
+        each = zip(self._checked(X, groups, exposure), self._fits, strict=True)
+        return several.joined([fit.draws.predict(x, self._threads()) for x, fit in each])
 
-    def sample_functions(self, X: Any, k: int = 1, random_state: Any = 0, groups: Any = None) -> np.ndarray:
+    def sample_functions(
+        self, X: Any, k: int = 1, random_state: Any = 0, groups: Any = None, exposure: Any = None
+    ) -> np.ndarray:
         """`k` whole functions from the posterior, without noise: (k, rows), or for classes (k, rows, classes).
 
         One seed gives the same ones at any X. A model has only its draws, and repeats them if `k` is larger.
         """
-        x = self._checked(X, groups)
+        each = zip(self._checked(X, groups, exposure), self._fits, strict=True)
         require_count("k", k)
         rng = as_generator(random_state)
-        return several.joined([fit.draws.functions(x, k, rng) for fit in self._fits])
+        return several.joined([fit.draws.functions(x, k, rng) for x, fit in each])
 
     @usual_settings()
-    def calibrate(self, X: Any, y: ArrayLike, groups: Any = None) -> Self:
+    def calibrate(
+        self, X: Any, y: ArrayLike, groups: Any = None, exposure: Any = None, censored: Any = None
+    ) -> Self:
         """Adjust the distribution or the probabilities to rows that the model was not fitted to, such as the latest.
 
         It needs 19 rows or more, replaces any earlier calibration, and is saved with the model.
         A guessed bound that these rows pass is lifted.
         """
-        return self._with_draws(self._calibrated_draws(X, y, groups))
+        return self._with_draws(self._calibrated_draws(X, as_frame(y), groups, exposure, censored))
 
-    def _calibrated_draws(self, X: Any, y: Any, groups: Any, shifts: bool = True) -> list[Draws]:
+    def _calibrated_draws(
+        self, X: Any, y: Any, groups: Any, exposure: Any = None, censored: Any = None, shifts: bool = True
+    ) -> list[Draws]:
         """Each target's draws, calibrated to these rows."""
-        x, found = self._checked(X, groups), []
-        for fit, own in zip(self._fits, several.columns_of(y, self._target_names()), strict=True):
+        each, found = self._checked(X, groups, exposure), []
+        extents = self._extents(exposure, censored, len(each[0]))
+        if self._fits[0].draws.takes_exposure and exposure is None:
+            raise UserError("This model is of a rate. To calibrate it, give counts as y, and their exposure.")
+        for x, fit, own in zip(each, self._fits, several.columns_of(y, self._target_names()), strict=True):
             with several.naming(fit.name if self._fits[1:] else None):
                 known = self._known_targets(fit, own, len(x))
             draws = without_passed_bounds(fit.draws.calibrated(None), known)
-            found.append(draws.calibrated(calibration_for(draws, x, known, shifts)))
+            found.append(draws.calibrated(calibration_for(draws, x, known, shifts, extents)))
         return found
 
     def _with_draws(self, found: list[Draws]) -> Self:
@@ -344,17 +429,20 @@ class _BNN(Reader):
         parts, x = self._parts(), self._some_rows(X, MOST_REAL)
         return draw_effects([(part.target_name_, *main_effects(part, x)) for part in parts])
 
-    def report(self, path: str | Path, X: Any, y: Any) -> Path:
+    def report(self, path: str | Path, X: Any, y: Any, exposure: Any = None, censored: Any = None) -> Path:
         """Write one HTML page on the model, scored on these rows. Rows that it was not fitted to are the honest test."""
         from add_nbs.estimator.report.page import write_report
 
-        return write_report(path, self, X, y)
+        check_is_fitted(self)
+        X = as_frame(X)
+        return write_report(path, self, X, as_frame(y), extents=self._extents(exposure, censored, len(X)))
 
     @usual_settings()
     def to_torch(self) -> Draws:
         """A module of the draws, from raw inputs to what `predict` or `predict_proba` gives.
 
         If the table had text, dates or gaps, its inputs are `model.encoder_.transform(X)`.
+        A model of a rate takes the exposure as a second argument.
         """
         check_is_fitted(self)
         return copy.deepcopy(self.draws_)
@@ -365,7 +453,8 @@ class _BNN(Reader):
         check_is_fitted(self)
         classes = getattr(self, "classes_", None)
         module = WithSpread(self.draws_) if classes is None else self.draws_
-        return write_onnx(path, module, self._feature_names(), classes, self._target_names())
+        names = self._feature_names(), classes, self._target_names()
+        return write_onnx(path, module, *names, takes_exposure=self._fits[0].draws.takes_exposure)
 
     def save(self, path: str | Path) -> Path:
         """Write the fitted model to one safetensors file, which `add_nbs.load` opens."""
@@ -388,7 +477,7 @@ class _BNN(Reader):
                 state = vars(_assembled(*from_bytes(state["model_file"]))) | state
         super().__setstate__({name: value for name, value in state.items() if name != "model_file"})
 
-# %% ../../nbs/estimator/23_estimators.ipynb #3c3cc38c
+# %% ../../nbs/estimator/23_estimators.ipynb #c3fe27c6
 class BNNRegressor(RegressorMixin, _BNN):
     __doc__ = _BNN.__doc__
     task = "regression"
@@ -407,29 +496,50 @@ class BNNRegressor(RegressorMixin, _BNN):
         require_support(fit.draws.likelihood.name, bounds, y, lambda row: f"row {row}, counting from 0")
         return y
 
-    def _distribution(self, x: Any) -> PredictiveDistribution:
-        return PredictiveDistribution(self.draws_, x, self._threads(), self._target_names())
+    def _distribution(self, each: list[Any]) -> PredictiveDistribution:
+        return PredictiveDistribution(self.draws_, each, self._threads(), self._target_names())
 
-    def predict_dist(self, X: Any, groups: Any = None) -> PredictiveDistribution:
+    def predict_dist(self, X: Any, groups: Any = None, exposure: Any = None) -> PredictiveDistribution:
         """The whole predictive distribution of each row."""
-        return self._distribution(self._checked(X, groups, keep=True))
+        return self._distribution(self._checked(X, groups, exposure, keep=True))
 
-    def predict(self, X: Any, return_std: bool = False, groups: Any = None) -> Any:
-        """The mean of each row's target, and with `return_std` its standard deviation, noise included."""
+    def predict(self, X: Any, return_std: bool = False, groups: Any = None, exposure: Any = None) -> Any:
+        """The mean of each row's target, and with `return_std` its standard deviation, noise included.
+
+        A model that was fitted with an `exposure` takes a number, or one for each row. Without it, it gives the rate.
+        """
         if not return_std:
-            return self._forward(X, groups)
-        dist = self._distribution(self._checked(X, groups))
+            return self._forward(X, groups, exposure)
+        dist = self._distribution(self._checked(X, groups, exposure))
         return dist.mean, dist.std
 
     def predict_interval(
-        self, X: Any, level: float = 0.9, groups: Any = None
+        self, X: Any, level: float = 0.9, groups: Any = None, exposure: Any = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The ends of the central interval that holds each row's target with probability `level`."""
-        return self._distribution(self._checked(X, groups)).interval(level)
+        return self._distribution(self._checked(X, groups, exposure)).interval(level)
 
-    def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """R squared, or its mean over several targets. In a DataFrame they are matched by name."""
-        return super().score(X, several.in_order(y, getattr(self, "target_names_", [])), sample_weight)
+    def score(
+        self,
+        X: Any,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        exposure: Any = None,
+        censored: Any = None,
+    ) -> float:
+        """R squared, or its mean over several targets, which in a DataFrame are matched by name.
+
+        For `censored` targets it is the concordance: the share of pairs of known order that are predicted in that order.
+        """
+        predicted = self.predict(X, exposure=exposure)
+        n_rows, y = len(predicted), as_frame(y)
+        if (mask := self._extents(exposure, censored, n_rows).censored) is not None:
+            return concordance(
+                given_targets.numbers(y, n_rows), mask, predicted, row_weights(sample_weight, n_rows)
+            )
+        return r2_score(
+            several.in_order(y, getattr(self, "target_names_", [])), predicted, sample_weight=sample_weight
+        )
 
     bounds_ = _per_target(lambda fit: fit.bounds, str(Fit.bounds.__doc__))
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['log_likelihoods', 'with_away', 'direct_share', 'kind_of_noise', 'trace_of', 'agreement', 'describe_chains']
 
-# %% ../../nbs/estimator/12_findings.ipynb #aee467b2
+# %% ../../nbs/estimator/12_findings.ipynb #198312c1
 from itertools import pairwise
 from typing import Any
 
@@ -14,13 +14,14 @@ import torch
 
 from .away import measure_away
 from .draws import Draws
+from .extents import WHOLE, Extents
 from .relevance import PROBING_DRAWS, probing_rows
 from ..sampling.chains import diagnose
 
-# %% ../../nbs/estimator/12_findings.ipynb #72ce2242
-def log_likelihoods(draws: Draws, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+# %% ../../nbs/estimator/12_findings.ipynb #70ee041f
+def log_likelihoods(draws: Draws, x: np.ndarray, y: np.ndarray, extents: Extents = WHOLE) -> np.ndarray:
     """Those of raw rows, on the scale of training: (rows, draws)."""
-    t = torch.tensor(draws.likelihood.targets(y))
+    t = torch.tensor(extents.targets(draws.likelihood, y))
     return draws.in_pieces(lambda rows, at: draws.likelihood.log_prob(draws.fast_outputs(rows), t[at]).T, x)
 
 # %% ../../nbs/estimator/12_findings.ipynb #1afe4988

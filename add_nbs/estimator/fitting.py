@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_targets', 'Rows', 'usable_rows', 'Fit', 'Inferred', 'fit_target']
 
-# %% ../../nbs/estimator/17_fitting.ipynb #d0c22a8c
+# %% ../../nbs/estimator/17_fitting.ipynb #d66cb094
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -17,23 +17,32 @@ from . import doubts, findings
 from .compact_fit import MOST_REAL, TOLERANCE, Compact, find_compact
 from .copies import evidence
 from .draws import Draws
+from .extents import WHOLE, Extents
 from .features import Features
-from .left_out import LeftOut, leave_out, rescaled
+from .left_out import CensoredLeftOut, LeftOut, constant_outputs, leave_out, rescaled
 from .random_effects import learn_groups, with_new_levels
 from .reader import Reader
-from .relevance import relevance
+from .relevance import effect_sizes, relevance
 from .requests import Request
 from .sampled_fit import CHAINS, carried_over, fit_sampled, kept_draws, model_for
 from .scaling import learn_features, training_set
 from .seeds import as_random_state
-from .targets import MOST_STRAYS, likelihood_for, onto_bounds, require_support, stray_targets
+from add_nbs.estimator.targets import (
+    MOST_STRAYS,
+    lifetime_likelihood,
+    likelihood_for,
+    onto_bounds,
+    rate_likelihood,
+    require_support,
+    stray_targets,
+)
 from .variational_fit import fit_variational, full_network, scout
 from ..sampling.likelihoods import Categorical, Likelihood
 from ..sampling.network import Network
 from ..training.schedules import TrainingSet
 from ..training.threads import one_torch_thread
 
-# %% ../../nbs/estimator/17_fitting.ipynb #609af6bf
+# %% ../../nbs/estimator/17_fitting.ipynb #d4db6aea
 def check_targets(request: Request, y: np.ndarray, where: Callable[[int], str]) -> float:
     """Refuse targets that the request cannot fit. The result is what looks like a code among them, or NaN."""
     require_support(request.likelihood, request.bounds, y := onto_bounds(y, request.bounds), where)
@@ -59,6 +68,29 @@ class Rows:
     uneven: bool  # whether the weights differ, and are not counts of rows
     groups: list[str] | None  # the labels that have an effect of their own
     doubts: list[str]
+    extents: Extents = WHOLE
+
+    def at(self, rows: np.ndarray) -> "Rows":
+        """Some of the rows, under the same likelihood."""
+        cells = np.unique(self.cells[rows], return_inverse=True)[1]
+        some = dict[str, Any](x=self.x[rows], y=self.y[rows], weights=self.weights[rows], cells=cells)
+        return replace(self, **some, count=len(cells), extents=self.extents.at(rows))
+
+
+def _likelihood_of(
+    request: Request, x: np.ndarray, y: np.ndarray, weights: np.ndarray, extents: Extents
+) -> Likelihood:
+    """A regression's likelihood."""
+    if extents.exposure is not None:
+        return rate_likelihood(y, weights, extents.exposure)
+    if extents.censored is None:
+        return likelihood_for(request.likelihood, request.noise, request.bounds, y, weights, x)
+    if extents.censored.all():
+        raise UserError(
+            "Every target is censored, so nothing says how long they last. "
+            "censored must be true only where the event was not seen."
+        )
+    return lifetime_likelihood(y, weights, request.noise != "constant", request.bounds)
 
 
 def _only(rows: np.ndarray, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -66,7 +98,13 @@ def _only(rows: np.ndarray, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 def usable_rows(
-    request: Request, names: dict[int, str], x: np.ndarray, y: np.ndarray, weights: np.ndarray, groups: Any
+    request: Request,
+    names: dict[int, str],
+    x: np.ndarray,
+    y: np.ndarray,
+    weights: np.ndarray,
+    groups: Any,
+    extents: Extents = WHOLE,
 ) -> Rows:
     """The rows that count, and for how much. `names` has the columns of `x` that are not coded."""
     labels, said = None, []
@@ -79,14 +117,16 @@ def usable_rows(
     if not classes:
         code = check_targets(request, y, lambda row: f"row {numbers[row]}, counting from 0")
         stray = stray_targets(x, y, code) & ~np.isin(y, request.bounds or ())
+        stray &= extents.exposure is None  # a large count may have a large exposure
         said += doubts.stray_rows(y, stray, numbers)
         x, y, weights, numbers = _only(np.flatnonzero(~stray), x, y, weights, numbers)
     if (count := len(x)) < 2:
         raise UserError("There is only 1 sample to learn from: at least two rows are needed.")
 
-    worth = evidence(x, y, weights, classes)
+    given = extents.at(numbers).given  # rows with other extents are no copies
+    worth = evidence(x if given is None else np.column_stack([x, given]), y, weights, classes)
     x, y, numbers = _only(worth.rows, x, y, numbers)
-    weights = worth.weights
+    weights, extents = worth.weights, extents.at(numbers)
     if request.knows_noise and len(x) == worth.cells.max() + 1:  # it is that of a row of average weight
         weights = weights / weights.mean()
     columns = [(repr(name), x[:, j]) for j, name in names.items()]
@@ -96,12 +136,12 @@ def usable_rows(
     if classes:
         likelihood: Likelihood = Categorical(classes=classes)
     else:
-        likelihood = likelihood_for(request.likelihood, request.noise, request.bounds, y, weights, x)
-        said += doubts.far_targets(y, numbers)
+        likelihood = _likelihood_of(request, x, y, weights, extents)
+        said += doubts.far_targets(y, numbers) if given is None else []
     uneven = bool(np.ptp(weights)) and not worth.counts
-    return Rows(x, y, weights, likelihood, count, worth.cells, worth.tilts, uneven, labels, said)
+    return Rows(x, y, weights, likelihood, count, worth.cells, worth.tilts, uneven, labels, said, extents)
 
-# %% ../../nbs/estimator/17_fitting.ipynb #ae5a28e8
+# %% ../../nbs/estimator/17_fitting.ipynb #7bb7fe0a
 @dataclass(frozen=True)
 class Fit:
     """All that a model knows of one target."""
@@ -131,12 +171,27 @@ class Fit:
         return self.compact.widths if self.compact else [units for _, units in self.shapes[:-1]]
 
     @property
+    def censored(self) -> bool:
+        """Whether some of its targets were censored."""
+        return self.how.get("censored", False)
+
+    @property
+    def gap_doubts(self) -> np.ndarray:
+        """For each column, the standard deviation that filling a gap in it hides, on the scale of the outputs.
+
+        Shuffling a column moves the prediction by √2 of that. A file that has no sizes shares out a variance of 1.
+        """
+        if "largest_effect" in self.how:
+            return self.relevance * self.how["largest_effect"] / np.sqrt(2)
+        return self.relevance / (np.linalg.norm(self.relevance) or 1)
+
+    @property
     def bounds(self) -> tuple[float | None, float | None]:
         """The least and the greatest target that the draws allow. None is an open end."""
         link = self.draws.link
         return link.low if link.low > -np.inf else None, link.high if link.high < np.inf else None
 
-# %% ../../nbs/estimator/17_fitting.ipynb #44226762
+# %% ../../nbs/estimator/17_fitting.ipynb #ed80512b
 def _split(rows: Rows, rng: np.random.Generator) -> tuple[np.ndarray, LeftOut | None]:
     """An order of the rows, and the last of them as a left-out set, if there are enough."""
     groupings = [rows.cells] if rows.groups is None else [rows.x[:, -1].astype(int), rows.cells]
@@ -144,17 +199,25 @@ def _split(rows: Rows, rng: np.random.Generator) -> tuple[np.ndarray, LeftOut | 
     if not len(units):
         return order, None
     kept, out = np.split(order, [len(order) - len(units)])
-    y, weights = rows.y[kept], rows.weights[kept]
+    y, weights, extents = rows.y[kept], rows.weights[kept], rows.extents.at(kept)
+    new_groups = bool(rows.groups) and not np.isin(rows.x[out, -1], rows.x[kept, -1]).any()
+    held = rows.x[out], rows.y[out], rows.weights[out], units
+    if extents.censored is not None:
+        constant = constant_outputs(
+            rows.likelihood, extents.targets(rows.likelihood, y)[:2000], weights[:2000]
+        )
+        return order, CensoredLeftOut(*held, constant, new_groups, rows.extents.at(out), rows.likelihood)
     if isinstance(rows.likelihood, Categorical):
         # Half a row is added to each class, since one may be all left out.
         totals = np.bincount(y.astype(int), weights, rows.likelihood.classes) + 0.5
         constant = totals / totals.sum()
+    elif extents.exposure is not None:
+        constant = np.array(weights @ y / (weights @ extents.exposure))
     else:
         constant = np.array(np.average(y, weights=weights) if np.ptp(y) else y[0])
-    new_groups = bool(rows.groups) and not np.isin(rows.x[out, -1], rows.x[kept, -1]).any()
-    return order, LeftOut(rows.x[out], rows.y[out], rows.weights[out], units, constant, new_groups)
+    return order, LeftOut(*held, constant, new_groups, rows.extents.at(out))
 
-# %% ../../nbs/estimator/17_fitting.ipynb #bec24186
+# %% ../../nbs/estimator/17_fitting.ipynb #ec847bda
 def _noise_factor(draws: Draws, left_out: LeftOut, rows: Rows, seen: np.ndarray, power: float) -> float:
     """The factor on the noise or on the logits of `draws`, which were fitted to the rows `seen` and some more."""
     if draws.classifies:
@@ -162,7 +225,8 @@ def _noise_factor(draws: Draws, left_out: LeftOut, rows: Rows, seen: np.ndarray,
     if power == 1 and not rows.uneven:
         return 1.0
     if power == 1 or left_out.new_groups:  # Bayes' rule does not flatter its own rows, and they are many more
-        left_out = replace(left_out, x=rows.x[seen], y=rows.y[seen], weights=rows.weights[seen])
+        own = rows.at(seen)
+        left_out = replace(left_out, x=own.x, y=own.y, weights=own.weights, extents=own.extents)
     return max(1.0, left_out.noise_factor(draws)) if left_out.coverage(draws) < 0.9 else 1.0
 
 
@@ -209,10 +273,11 @@ def _infer(
 
 def _chains(draws: Draws, theta: np.ndarray, rows: Rows, some: np.ndarray) -> list[dict[str, Any]]:
     """What `members_` holds of each chain, from `some` of the rows."""
-    logs = np.average(findings.log_likelihoods(draws, rows.x[some], rows.y[some]), 0, rows.weights[some])
+    own = rows.at(some)
+    logs = np.average(findings.log_likelihoods(draws, own.x, own.y, own.extents), 0, own.weights)
     return findings.describe_chains(draws, rows.weights.sum() * logs.reshape(len(theta), -1).mean(1))
 
-# %% ../../nbs/estimator/17_fitting.ipynb #fd2f23be
+# %% ../../nbs/estimator/17_fitting.ipynb #a5978c4c
 _USUAL_STEPS = 40_000  # with fewer, the search for the compact network is shorter too
 
 
@@ -229,7 +294,7 @@ def fit_target(
     features = learn_features(x, weights, sampled, levels, groups=bool(rows.groups))
     order, left_out = _split(rows, rng)
     kept, out = np.split(order, [len(order) - (len(left_out.y) if left_out else 0)])
-    data = training_set(features, likelihood, x, rows.y, weights, order)
+    data = training_set(features, likelihood, x, rows.y, weights, order, rows.extents)
     network, theta, members, unseen, how = _infer(request, features, rows, data, left_out, seed, earlier)
 
     validation, no_signal = None, ""
@@ -259,7 +324,9 @@ def fit_target(
     if not draws.classifies:
         how["kind_of_noise"] = findings.kind_of_noise(draws, x[some[:1000]])
         said = said + doubts.few_rows(len(x), sampled, request.knows_noise)
-    relevant = relevance(draws, x, weights, columns, reader.n_features_in_)
+    sizes = effect_sizes(draws, x, weights, columns, reader.n_features_in_)
+    relevant = relevance(sizes)
+    how |= dict(largest_effect=float(sizes.max()), censored=rows.extents.censored is not None)
 
     x, compact = x[:, : len(columns)], None
     if request.prune:

@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_array, column_or_1d
 from ..errors import UserError
 from ..tables.columns import listing
 
-# %% ../../nbs/estimator/21_given_targets.ipynb #f569c0cd
+# %% ../../nbs/estimator/21_given_targets.ipynb #56f36f1f
 Targets = dict[Any, np.ndarray]
 
 
@@ -29,7 +29,11 @@ def _refuse(bad: np.ndarray, fault: str, of: str, cure: str = "Drop that row.") 
 def _vector(y: Any, n_rows: int, of: str = "") -> np.ndarray:
     if y is None:
         raise UserError("fit requires y to be passed, but the target y is None.")
-    if (y := np.asarray(y)).ndim != 1:
+    if (
+        y := np.asarray(y)
+    ).dtype.kind == "T":  # numpy's strings of any length, which scikit-learn cannot read
+        y = y.astype(object)
+    if y.ndim != 1:
         y = column_or_1d(y, warn=True)
     if len(y) != n_rows:
         cure = " Give y as (rows, targets)." * bool(of)

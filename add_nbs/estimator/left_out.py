@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['SHARE', 'FEWEST_ROWS', 'MOST_ROWS', 'FEWEST_UNITS', 'LEAST_LOG_LOSS', 'SCALE_PRIOR', 'leave_out', 'Gain', 'LeftOut',
-           'rescaled']
+           'CensoredLeftOut', 'constant_outputs', 'rescaled']
 
-# %% ../../nbs/estimator/34_left_out.ipynb #9c596534
+# %% ../../nbs/estimator/34_left_out.ipynb #aa0e03e1
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,10 +15,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from scipy import stats
-from scipy.optimize import minimize_scalar
+from scipy.optimize import minimize, minimize_scalar
 
 from .distribution import PredictiveDistribution
 from .draws import Draws
+from .extents import WHOLE, Extents, concordance
+from ..sampling.likelihoods import Likelihood
+from ..sampling.logistic import LogisticMixture
 
 # %% ../../nbs/estimator/34_left_out.ipynb #5c190c33
 SHARE, FEWEST_ROWS, MOST_ROWS = 0.2, 10, 50_000
@@ -40,7 +43,7 @@ def leave_out(groupings: Sequence[np.ndarray], rng: np.random.Generator) -> tupl
     order = np.r_[order[~out[order]], order[out[order]]]
     return order, np.unique(units[order[n - out.sum() :]], return_inverse=True)[1]
 
-# %% ../../nbs/estimator/34_left_out.ipynb #5bae7967
+# %% ../../nbs/estimator/34_left_out.ipynb #5b5df1df
 class Gain(NamedTuple):
     """How much lower one error is than another, as a share of that other, with its standard error."""
 
@@ -63,6 +66,7 @@ class LeftOut:
     units: np.ndarray
     constant: np.ndarray  # the mean target, or each class's share
     new_groups: bool = False  # whether the units are groups, whose effects the chains cannot know
+    extents: Extents = WHOLE
 
     @cached_property
     def shares(self) -> np.ndarray:
@@ -76,14 +80,20 @@ class LeftOut:
 
     def losses(self, draws: Draws | None) -> np.ndarray:
         """Each row's log loss or squared error under the draws, or without any under the constant."""
+        if draws is not None:
+            return self._losses_of(draws.predict(self.extents.query(self.x)))
         constant = np.broadcast_to(self.constant, (len(self.y), *self.constant.shape))
-        return self._losses_of(constant if draws is None else draws.predict(self.x))
+        return self._losses_of(
+            constant if self.extents.exposure is None else constant * self.extents.exposure
+        )
+
+    def _unit_of_gain(self, mean: float) -> float:
+        """What a fall from this `mean` loss is divided by, to give a share of the log loss or the RMSE."""
+        return max(mean, LEAST_LOG_LOSS) if self.constant.ndim else 2 * mean or 1.0
 
     def gain(self, before: np.ndarray, after: np.ndarray) -> Gain:
         """The fall in the log loss or the RMSE between two sets of `losses`."""
-        mean = self.shares @ before
-        unit = max(mean, LEAST_LOG_LOSS) if self.constant.ndim else 2 * mean or 1.0
-        falls = (before - after) / unit
+        falls = (before - after) / self._unit_of_gain(self.shares @ before)
         share = self.shares @ falls
         return Gain(share, float(np.linalg.norm(np.bincount(self.units, self.shares * (falls - share)))))
 
@@ -95,7 +105,8 @@ class LeftOut:
     def noise_factor(self, draws: Draws) -> float:
         """The factor on a regression's noise, or on the logits, under which these rows are most probable."""
         some = slice(2000)
-        f, t = draws.some(16).fast_outputs(self.x[some]), torch.tensor(draws.likelihood.targets(self.y[some]))
+        f = draws.some(16).fast_outputs(self.x[some])
+        t = torch.tensor(self.extents.at(some).targets(draws.likelihood, self.y[some]))
         weights = torch.tensor(self.weights[some]) if draws.classifies else 1  # new rows' noise has no weight
         scale = torch.arange(f.shape[-1]) == 1
 
@@ -108,7 +119,7 @@ class LeftOut:
 
     def coverage(self, draws: Draws) -> float:
         """The share of these rows within a regression's 90% intervals."""
-        x, y = self.x[:500], self.y[:500]
+        x, y = self.extents.query(self.x)[:500], self.y[:500]
         lower, upper = PredictiveDistribution(draws.some(16), x).interval(0.9)
         return float(np.mean((lower <= y) & (y <= upper)))
 
@@ -136,6 +147,51 @@ class LeftOut:
             "On rows that it did not train on, the model predicts no better than a constant. "
             "The inputs may say nothing about the target, and their relevance then means nothing."
         )
+
+# %% ../../nbs/estimator/34_left_out.ipynb #f4665b7a
+@dataclass(frozen=True)
+class CensoredLeftOut(LeftOut):
+    """Left-out rows of which some are censored. `constant` holds the outputs of a model that has no inputs."""
+
+    likelihood: Likelihood = LogisticMixture()
+
+    def losses(self, draws: Draws | None) -> np.ndarray:
+        """Each row's negative log-likelihood."""
+        t = torch.tensor(self.extents.targets(self.likelihood, self.y))
+
+        def piece(f: torch.Tensor, at: slice) -> torch.Tensor:
+            return np.log(len(f)) - self.likelihood.log_prob(f, t[at]).logsumexp(0)
+
+        if draws is None:
+            return piece(torch.tensor(self.constant)[None, None], slice(None)).numpy()
+        return draws.in_pieces(lambda rows, at: piece(draws.fast_outputs(rows), at), self.x)
+
+    def _unit_of_gain(self, mean: float) -> float:
+        return 1.0
+
+    def explained(self, losses: np.ndarray) -> float:
+        """As a share of a Gaussian's variance that would give the same gain."""
+        return float(-np.expm1(-2 * self.shares @ (self.losses(None) - losses)))
+
+    def coverage(self, draws: Draws) -> float:
+        """It cannot be counted, so it is never taken to be enough."""
+        return 0.0
+
+    def scores(self, draws: Draws) -> dict[str, float]:
+        assert self.extents.censored is not None
+        order = concordance(self.y, self.extents.censored, draws.predict(self.x), self.weights)
+        return {"rows": len(self.y), "concordance": order, "constant_concordance": 0.5}
+
+
+def constant_outputs(likelihood: Likelihood, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The outputs that suit these `targets` best when they cannot depend on any input."""
+    t, shares = torch.tensor(targets), torch.tensor(weights / weights.sum())
+
+    def loss(outputs: np.ndarray) -> float:
+        f = torch.tensor(outputs)[None, None]
+        return float(outputs @ outputs / (20 * len(t)) - likelihood.log_prob(f, t)[0] @ shares)
+
+    return minimize(loss, np.linspace(-0.1, 0.1, likelihood.n_out), method="L-BFGS-B", tol=1e-4).x
 
 # %% ../../nbs/estimator/34_left_out.ipynb #a275a172
 def rescaled(draws: Draws, factor: float, tilts: np.ndarray | None = None) -> Draws:

@@ -58,7 +58,7 @@ def _fixed_draws(net: Any, z: Tensor, member: int, n: int) -> Tensor:
         z, lambda like: torch.tensor(_even_noise(member, next(layers), int(like.shape[-1]), n)).to(like)
     )
 
-# %% ../../nbs/estimator/38_old_networks.ipynb #3a086b6f
+# %% ../../nbs/estimator/38_old_networks.ipynb #ae2bc4b0
 class OldDraws(Draws):
     """The networks of a file of format 1, 2 or 3."""
 
@@ -134,7 +134,7 @@ class OldDraws(Draws):
             torch.stack([location, logs / 2 + (float(np.log(self.spread)) - LOG_SCALE_OFFSET)], -1)
         )
 
-    def fast_outputs(self, x: np.ndarray) -> Tensor:
+    def _fast_outputs(self, x: np.ndarray) -> Tensor:
         if not self.members:
             inputs = self.old_features.fast(self._old_rows(torch.from_numpy(x)).numpy())
             return self._with_noise(torch.from_numpy(self._frozen()(inputs)))

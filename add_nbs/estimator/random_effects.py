@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_RANKED', 'with_new_levels', 'learn_groups', 'in_groups']
 
-# %% ../../nbs/estimator/15_random_effects.ipynb #48db22a6
+# %% ../../nbs/estimator/15_random_effects.ipynb #99ee64fe
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ import torch
 
 from ..errors import UserError
 from .draws import Draws
-from .encoding import Places, warn_of_cells
+from .encoding import Places
+from .remarks import warn_of_cells
 from ..tables.columns import counted, labels, listing
 
 # %% ../../nbs/estimator/15_random_effects.ipynb #724d0ea4

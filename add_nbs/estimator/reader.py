@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FAR', 'require_finite', 'Reader']
 
-# %% ../../nbs/estimator/19_reader.ipynb #3db0a890
+# %% ../../nbs/estimator/19_reader.ipynb #811174e5
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,12 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, validate_data
 
 from ..errors import UserError
-from .encoding import Encoder, Rule, warn_of_cells
+from .encoding import Encoder, Rule
+from .frames import as_frame
+from .remarks import one_warning, warn_of_cells
 from ..tables.columns import counted
 
-# %% ../../nbs/estimator/19_reader.ipynb #32f2fec1
+# %% ../../nbs/estimator/19_reader.ipynb #3bc30fe3
 def require_finite(name: str, values: np.ndarray, cure: str) -> None:
     """Refuse NaN and inf, by their place."""
     if not np.isfinite(values).all():
@@ -35,12 +37,13 @@ def _has_gaps(x: np.ndarray) -> bool:
     return True
 
 
-def _filled(x: np.ndarray, means: np.ndarray) -> np.ndarray:
+def _filled(x: np.ndarray, means: np.ndarray) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+    """An array with its gaps filled, and each column's mask of them."""
     gaps = np.isnan(x)
-    for j in np.flatnonzero(gaps.any(0)):
+    for j in (columns := np.flatnonzero(gaps.any(0)).tolist()):
         what = f"{counted(int(gaps[:, j].sum()), 'missing cell')} (first in row {gaps[:, j].argmax()})"
         warn_of_cells(f"x{j}", "missing", gaps[:, j], f"filled {what} with the mean in training")
-    return np.where(gaps, means, x)
+    return np.where(gaps, means, x), {j: gaps[:, j] for j in columns}
 
 
 FAR = 0.5
@@ -53,7 +56,7 @@ def _ends(x: np.ndarray) -> np.ndarray:
         x = np.vstack([folded.min(0).reshape(256, -1), folded.max(0).reshape(256, -1), x[-256:]])
     return np.array([x.min(0), x.max(0)])
 
-# %% ../../nbs/estimator/19_reader.ipynb #2377d9e1
+# %% ../../nbs/estimator/19_reader.ipynb #61ac740c
 class Reader(BaseEstimator):
     """Turns a user's rows into numbers, as it did the training rows."""
 
@@ -118,17 +121,25 @@ class Reader(BaseEstimator):
                 )
                 warn_of_cells(rule.name, "far", far, message)
 
-    def _new_rows(self, X: Any) -> Any:
-        """The features of rows that are to be predicted."""
-        self._warn_if_far(x := self._inputs(X), getattr(X, "index", None))
-        return x
+    @one_warning()
+    def _new_rows(self, X: Any) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+        """The features of rows that are to be predicted, and each column's gaps that those do not show."""
+        x, gaps = self._read(X)
+        self._warn_if_far(x, getattr(X, "index", None))
+        return x, gaps
 
     def _some_rows(self, X: Any, most: int) -> np.ndarray:
         """The features of at most so many of the rows, in a random order."""
         x = self._inputs(X)
         return x[np.random.default_rng(0).permutation(len(x))[:most]]
 
+    @one_warning()
     def _inputs(self, X: Any, fitting: bool = False) -> Any:
+        """The features of some rows. With `fitting`, the way to read them is learnt first."""
+        return self._read(X, fitting)[0]
+
+    def _read(self, X: Any, fitting: bool = False) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+        X = as_frame(X)
         if fitting:
             self.encoder_ = Encoder.fit(X) if isinstance(X, pd.DataFrame) else None
             validate_data(self, X, skip_check_array=True)
@@ -139,7 +150,7 @@ class Reader(BaseEstimator):
             ready = ready and X.shape[1:] == (self.n_features_in_,) and not hasattr(self, "feature_names_in_")
             x = X if ready else validate_data(self, X, reset=fitting, dtype=as_given, ensure_all_finite=False)
             if not _has_gaps(x):
-                return x
+                return x, {}
             if not fitting:
                 return _filled(x, self._means)
             self.encoder_ = Encoder.fit(X := pd.DataFrame(x, dtype=float).add_prefix("x"))
@@ -153,4 +164,4 @@ class Reader(BaseEstimator):
             X = pd.DataFrame(array, columns=self.encoder_.columns).infer_objects()
         if not len(X):
             raise UserError("X has no rows.")
-        return self.encoder_.transform(X)
+        return self.encoder_.features_and_gaps(X)

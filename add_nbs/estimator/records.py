@@ -19,7 +19,7 @@ from .fitting import Fit
 from .several_targets import apart
 from ..priors.hyperpriors import HYPERPRIORS, HyperPrior
 
-# %% ../../nbs/estimator/29_records.ipynb #fa872529
+# %% ../../nbs/estimator/29_records.ipynb #7b2521ab
 ANY_OBJECT = "classes_", "metadata_"
 _ARRAYS = "relevance_", "classes_", "feature_names_in_", "input_range_"
 _FOUND = "n_features_in_", "n_rows_", "target_name_", "members_", "n_parameters_", "doubts_", "no_signal_"
@@ -37,6 +37,8 @@ def _arguments(model: Any) -> dict[str, Any]:
         # Predicting needs no hyper-prior, so a user's own is kept only as its name.
         built_in = type(own) in map(type, HYPERPRIORS.values())
         arguments["hyperprior"] = {"name": own.name, "parameters": vars(own)} if built_in else own.name
+    if isinstance(model.class_weight, dict):  # JSON would turn its keys into text
+        arguments["class_weight"] = list(model.class_weight.items())
     if not isinstance(model.random_state, Integral):
         arguments["random_state"] = None
     return json.loads(json.dumps(arguments, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v)))
@@ -64,12 +66,14 @@ def record_of(model: Any, whole: bool = True) -> dict[str, Any]:
         "found": found | {name: getattr(model, name) for name in _FOUND},
     }
 
-# %% ../../nbs/estimator/29_records.ipynb #01f1b434
+# %% ../../nbs/estimator/29_records.ipynb #797397dc
 def arguments_in(record: dict[str, Any]) -> dict[str, Any]:
     """The estimator's arguments."""
     arguments = dict(record["arguments"])
     if isinstance(own := arguments["hyperprior"], dict):
         arguments["hyperprior"] = type(HYPERPRIORS[own["name"]])(**own["parameters"])
+    if isinstance(arguments.get("class_weight"), list):
+        arguments["class_weight"] = dict(arguments["class_weight"])
     if isinstance(arguments.get("bounds"), list):
         arguments["bounds"] = tuple(arguments["bounds"])
     return arguments

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['CELLS_PER_PIECE', 'mean_and_scale', 'learn_features', 'training_set']
 
-# %% ../../nbs/estimator/03_scaling.ipynb #ce587fbb
+# %% ../../nbs/estimator/03_scaling.ipynb #4320a27f
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from .extents import WHOLE, Extents
 from .features import Features, added_inputs, ramps_allowed, tame_range
 from ..sampling.likelihoods import Likelihood
 from ..training.schedules import TrainingSet
@@ -79,7 +80,7 @@ def learn_features(
     added = added_inputs(columns, wild, ramps * ramps_allowed(len(x), varied))
     return Features(mean, scale, **added, categories=categories, groups=groups)
 
-# %% ../../nbs/estimator/03_scaling.ipynb #9c4611e8
+# %% ../../nbs/estimator/03_scaling.ipynb #d329230d
 def training_set(
     features: Features,
     likelihood: Likelihood,
@@ -87,10 +88,11 @@ def training_set(
     y: np.ndarray,
     weights: np.ndarray,
     order: np.ndarray,
+    extents: Extents = WHOLE,
 ) -> TrainingSet:
     """Raw rows as training sees them, in this `order`."""
     inputs = np.empty((len(x), len(features.sources)), "f4")
     for at, piece in _pieces(x, order, 8 * inputs.shape[1]):
         inputs[at] = features.fast(piece)
-    targets = likelihood.targets(y[order]).clip(-1e8, 1e8)
+    targets = extents.at(order).targets(likelihood, y[order]).clip(-1e8, 1e8)
     return TrainingSet(inputs, targets, weights[order], n_targets=targets.ndim)

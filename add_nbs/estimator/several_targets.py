@@ -6,8 +6,7 @@
 __all__ = ['joined', 'one_or_all', 'SideBySide', 'together', 'apart', 'in_order', 'columns_of', 'about', 'naming', 'warn_once',
            'shared_doubts', 'no_signal']
 
-# %% ../../nbs/estimator/18_several_targets.ipynb #30ead22e
-import warnings
+# %% ../../nbs/estimator/18_several_targets.ipynb #d3dbff0b
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
-from ..tables.columns import DataWarning
+from .remarks import remark
 
 # %% ../../nbs/estimator/18_several_targets.ipynb #679549a5
 def joined(answers: Sequence[np.ndarray]) -> np.ndarray:
@@ -72,7 +71,7 @@ def columns_of(y: Any, names: Sequence[Any]) -> list[Any]:
         )
     return list(values.T)
 
-# %% ../../nbs/estimator/18_several_targets.ipynb #6dd1773a
+# %% ../../nbs/estimator/18_several_targets.ipynb #e855c144
 def about(name: str | None, remark: object) -> str:
     """A remark that says which target it concerns."""
     return str(remark) if name is None else f"Target {name!r}: {remark}"
@@ -90,10 +89,10 @@ def naming(name: str | None) -> Iterator[None]:
 
 def warn_once(remarks: Iterable[str], name: str | None, said: set[str]) -> None:
     """Warn the caller of `fit` of those remarks that have not been `said`."""
-    for remark in filter(None, remarks):
-        if (remark := about(name, remark) if "the target" in remark else remark) not in said:
-            said.add(remark)
-            warnings.warn(remark, DataWarning, stacklevel=4)
+    for text in filter(None, remarks):
+        if (text := about(name, text) if "the target" in text else text) not in said:
+            said.add(text)
+            remark(text)
 
 
 def shared_doubts(fits: Sequence[Any]) -> list[str]:

@@ -15,7 +15,7 @@ from .records import listed
 from .several_targets import shared_doubts
 from ..tables.columns import counted, rounded
 
-# %% ../../nbs/estimator/22_summary.ipynb #5c856704
+# %% ../../nbs/estimator/22_summary.ipynb #69e94d40
 def description(model: Any, fits: list[Fit]) -> dict[str, Any]:
     """What holds for the whole model, and with several targets under "by_target" each one's own description."""
     each = [_described(model, fit) for fit in fits]
@@ -44,12 +44,13 @@ def _described(model: Any, fit: Fit) -> dict[str, Any]:
     found |= dict(
         doubts=fit.doubts, groups=fit.groups and len(fit.groups), calibrated=bool(draws.calibration)
     )
+    found |= dict(exposure=draws.takes_exposure, censored=fit.censored)
     found |= {key: how[key] for key in ("power", "steps", "validation", "direct_share")}
     if how["inference"] == "sampled":
         found |= dict(draws=len(draws), rhat=how["rhat"], ess=how["ess"])
     return found
 
-# %% ../../nbs/estimator/22_summary.ipynb #30d0419b
+# %% ../../nbs/estimator/22_summary.ipynb #0e3893af
 def _some(words: list[str]) -> str:
     more = f", and {len(words) - 12} more" if len(words) > 12 else ""
     return (", ".join(words[:12]) or "none") + more
@@ -77,7 +78,8 @@ def _checks(found: dict[str, Any]) -> list[str]:
             "and the hidden layers the rest."
         )
     if scores := found["validation"]:
-        key, name = ("rmse", "RMSE") if "rmse" in scores else ("log_loss", "log loss")
+        names = {"rmse": "RMSE", "log_loss": "log loss", "concordance": "concordance"}
+        key, name = next(pair for pair in names.items() if pair[0] in scores)
         lines.append(
             f"On {scores['rows']:,} rows that were left out until the last draws, the {name} was "
             f"{rounded(scores[key])}, against {rounded(scores['constant_' + key])} for a constant."
@@ -108,7 +110,7 @@ def size_in_words(found: dict[str, Any], pruned: bool) -> str:
         f"with {small['n_parameters']:,} weights. Its {loss} should be within about {small['distance']:.1%} of the model's."
     )
 
-# %% ../../nbs/estimator/22_summary.ipynb #ab0458a8
+# %% ../../nbs/estimator/22_summary.ipynb #f8d23339
 def _target(found: dict[str, Any], how: dict[str, Any]) -> list[str]:
     if "classes" in found:
         return [f"Classes: {_some([*map(str, found['classes'])])}."]
@@ -122,6 +124,14 @@ def _target(found: dict[str, Any], how: dict[str, Any]) -> list[str]:
     limits = " and ".join(ends + ([f"in steps of {found['step']:g}"] if found["step"] else []))
     guess = " If it can go further, give bounds=None (--bounds none)." * bool(ends and how["guessed_bounds"])
     lines = [f"Likelihood: {found['likelihood']}. Noise: {found['noise']}{known}{scale}."]
+    if found["exposure"]:
+        lines.append(
+            "The target is a count in proportion to an exposure. Without one, a prediction is the rate."
+        )
+    if found["censored"]:
+        lines.append(
+            "Censored targets were taken to be at least as large as given. Predictions are of whole ones."
+        )
     return lines + [f"The target is taken to be {limits}.{guess}"] * bool(limits)
 
 

@@ -22,7 +22,7 @@ from .runs import Run, Stage, Stepping, advance
 from ..training.schedules import Check, TrainingSet
 from ..training.threads import side_by_side
 
-# %% ../../nbs/sampling/09_chains.ipynb #b43a4fbd
+# %% ../../nbs/sampling/09_chains.ipynb #8b25acdb
 def _check_data(model: Model, data: TrainingSet) -> None:
     """Refuse rows that would lead a kernel outside its arrays, or that the likelihood cannot have."""
     net, name = model.network, model.likelihood.name
@@ -34,11 +34,12 @@ def _check_data(model: Model, data: TrainingSet) -> None:
     starts = np.cumsum([0, *net.levels, *net.effects])
     if (codes < starts[:-1]).any() or (codes >= starts[1:]).any():
         raise UserError("A code must be that of one of its own category's levels.")
-    if data.n_targets != 1 + (name == "mixture"):
+    if data.n_targets != 1 + (name == "mixture" or getattr(model.likelihood, "exposed", False)):
         raise UserError("The targets must be as the likelihood's `targets` gives them.")
     if name == "categorical" and not np.isin(data.y, np.arange(net.n_out)).all():
         raise UserError(f"A label must be a whole number from 0 to {net.n_out - 1}.")
-    if name == "count" and ((data.y < 0) | (data.y % 1 > 0)).any():
+    counts = data.y.reshape(len(data), -1)[:, 0]
+    if name == "count" and ((counts < 0) | (counts % 1 > 0)).any():
         raise UserError("A count must be a whole number, and not negative.")
 
 # %% ../../nbs/sampling/09_chains.ipynb #8bacad8b

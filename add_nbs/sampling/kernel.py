@@ -193,7 +193,7 @@ def _exact_sweeps(
     swap_float_mode(mode)
     return errors, undone
 
-# %% ../../nbs/sampling/13_kernel.ipynb #92afde2d
+# %% ../../nbs/sampling/13_kernel.ipynb #c4b65ade
 class Fused:
     """The kernels and their memory, for one model and one table."""
 
@@ -208,7 +208,9 @@ class Fused:
         s |= dict(parent=tree.parent.astype("i4"), node=np.full(s["size"], nodes, "i4"))
         s["node"][self.filled] = node
         s |= dict(x=data.x, rows=len(data), all_tiles=np.arange(len(data) // TILE + 1, dtype="i4"))
-        for name, column in {"y": targets[:, 0], "upper": targets[:, -1], "weights": data.weights}.items():
+        # An interval's upper end, or a count's log exposure.
+        second = targets[:, 1] if data.n_targets > 1 else np.zeros(len(data), "f4")
+        for name, column in {"y": targets[:, 0], "second": second, "weights": data.weights}.items():
             s[name] = np.pad(column, (0, LANES), "edge")
         s["power"] = 1.0
         self.fields, self.records = s, Records([s])

@@ -143,20 +143,23 @@ class LogNormal(_OfLogarithm, Gaussian):
     def predictive(self, f: Tensor, blur: float) -> Any:
         return LogNormalMixture(*super().predictive(f, 0))
 
-# %% ../../nbs/sampling/03_likelihoods.ipynb #f7d61f42
+# %% ../../nbs/sampling/03_likelihoods.ipynb #d27886fc
 @dataclass(frozen=True)
 class Count(_OfLogarithm):
-    """A negative binomial."""
+    """A negative binomial. If it is `exposed`, a target is a count and the log of its exposure."""
 
     name = "count"
     locates = False
+    exposed: bool = False
 
     def targets(self, y: np.ndarray) -> np.ndarray:
         return y
 
     def log_prob(self, f: Tensor, t: Tensor) -> Tensor:
-        log_mean, log_r = self.centre + f[..., 0].double(), -2 * self.log_scale(f[..., 1]).double()
-        return log_negative_binomial(t.double(), log_r, log_mean).to(f.dtype)
+        counts, log_exposure = t.double().unbind(-1) if self.exposed else (t.double(), 0.0)
+        log_mean = self.centre + f[..., 0].double() + log_exposure
+        log_r = -2 * self.log_scale(f[..., 1]).double()
+        return log_negative_binomial(counts, log_r, log_mean).to(f.dtype)
 
     def moments(self, f: Tensor) -> tuple[Tensor, Tensor]:
         location, scale = self.location_and_scale(f)

@@ -76,7 +76,7 @@ def _softmax(s: Record, f: Address, label: Vector, weight: Vector) -> Vector:
         store(f, k * TILE, weight * (hit - exp(log_p)))
     return logs
 
-# %% ../../nbs/sampling/15_slopes.ipynb #2d01c659
+# %% ../../nbs/sampling/15_slopes.ipynb #d4e25129
 @inlined
 def _step_up(x: Vector) -> tuple[Vector, Vector]:
     """δ(x) - δ(x + 1), and its slope."""
@@ -95,10 +95,10 @@ def _remainder(x: Vector) -> tuple[Vector, Vector]:
 
 
 @part
-def _count(s: Record, f: Address, y: Vector, weight: Vector) -> Vector:
+def _count(s: Record, f: Address, y: Vector, log_exposure: Vector, weight: Vector) -> Vector:
     log_s, free = held_log_scale(s, load(f, TILE))
     r, near = exp(-2 * log_s), at_least(y, 1)
-    log_ratio = load(f, 0) + (s.centre - log(near))
+    log_ratio = load(f, 0) + log_exposure + (s.centre - log(near))
     mean = near * exp(log_ratio)
     gap, (more, d_more), (less, d_less) = (y - mean) / (r + mean), _remainder(r + y), _remainder(r)
     q = where(gap < -0.5, log((r + y) / (r + mean)), log1p(gap))
@@ -157,7 +157,7 @@ def _mixture(s: Record, f: Address, lower: Vector, upper: Vector, weight: Vector
     store(f, TILE, d_log_s)
     return top - top_logit + log(joint / prior)
 
-# %% ../../nbs/sampling/15_slopes.ipynb #7f403e7d
+# %% ../../nbs/sampling/15_slopes.ipynb #7f4eb97a
 _GAUSSIAN, _STUDENT, _COUNT, _CLASSES, _MIXTURE = range(5)
 _KINDS = {"gaussian": _GAUSSIAN, "log-normal": _GAUSSIAN, "student-t": _STUDENT, "count": _COUNT}
 _KINDS |= {"categorical": _CLASSES, "mixture": _MIXTURE}
@@ -177,10 +177,12 @@ def tile_slopes(s: Record, first: int, m: int) -> float:
     for r in range(0, m, LANES):
         f, y, weight = s.f + 4 * r, load(s.y, first + r), s.power * load(s.weights, first + r)
         if s.kind == _MIXTURE:
-            logs = _mixture(s, f, y, load(s.upper, first + r), weight)
+            logs = _mixture(s, f, y, load(s.second, first + r), weight)
         elif s.kind == _CLASSES:
             logs = _softmax(s, f, y, weight)
+        elif s.kind == _COUNT:
+            logs = _count(s, f, y, load(s.second, first + r), weight)
         else:
-            logs = _count(s, f, y, weight) if s.kind == _COUNT else _bell(s, f, y, weight)
+            logs = _bell(s, f, y, weight)
         sums += where(to_float(lane_numbers()) < m - r, weight * logs, 0)
     return np.float64(total(sums))

@@ -196,7 +196,7 @@ def checked_values(column: pd.Series, kind: str) -> np.ndarray:
         )
     return floats
 
-# %% ../../nbs/tables/01_columns.ipynb #6ac0d33f
+# %% ../../nbs/tables/01_columns.ipynb #57285210
 _IDENTIFIER = re.compile(
     r"(?i:(.*[\W_])?(id|uid|uuid)|id[\W_].*"
     r"|unnamed: [\d.]+|x?\.\.\.\d+|level_0|__index_level_\d+__)|.*[a-z]I[Dd]"
@@ -217,7 +217,11 @@ def why_idle(column: pd.Series, kind: str) -> str | None:
             return "its text hardly repeats, like an identifier"
     named = kind == "number" and _IDENTIFIER.fullmatch(str(column.name).strip())
     if named and (present % 1 == 0).all() and np.unique(present).size == present.size:
-        return "it is an identifier"
+        in_order, dense = (
+            abs(np.sign(np.diff(present)).sum()) == present.size - 1,
+            np.ptp(present) < 2 * present.size,
+        )
+        return "it is an identifier" if in_order or dense else None  # the prior can switch off any other
     return None
 
 # %% ../../nbs/tables/01_columns.ipynb #a1d3ce19
@@ -241,12 +245,7 @@ def _numbers_the_rows(frame: pd.DataFrame, key: Any) -> bool:
     follows = column.index.dtype.kind in "iu" and np.ptp(floats - column.index) == 0  # shuffled since
     return bool((run or follows) and (floats % 1 == 0).all())
 
-# %% ../../nbs/tables/01_columns.ipynb #653e50b9
-def _dropped(column: pd.Series, reason: str) -> str:
-    example = [label(cell, True) for cell in column.dropna().iloc[:1]]
-    return f"Dropped {column.name!r}: {reason}{f' (first: {listing(example)})' * bool(example)}."
-
-
+# %% ../../nbs/tables/01_columns.ipynb #4f343327
 def idle_columns(frame: pd.DataFrame, only_identifiers: bool = False) -> dict[str, str]:
     """The columns of values that cannot help to predict, each with a note that says why."""
     reasons = {}
@@ -260,4 +259,4 @@ def idle_columns(frame: pd.DataFrame, only_identifiers: bool = False) -> dict[st
         reasons |= dict.fromkeys(counters, "it numbers the rows; to keep it, rename it")
     elif only_identifiers and len(reasons) == frame.shape[1]:
         return {}
-    return {name: _dropped(frame[name], reasons[name]) for name in frame if name in reasons}
+    return {name: f"Dropped {name!r}: {reasons[name]}." for name in frame if name in reasons}

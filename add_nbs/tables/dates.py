@@ -6,7 +6,7 @@
 __all__ = ['LANGUAGES', 'SHORT_DATE', 'TIME_UNITS', 'microseconds', 'date_readings', 'only_look_like_months', 'time_unit',
            'seconds']
 
-# %% ../../nbs/tables/10_dates.ipynb #93abbf33
+# %% ../../nbs/tables/10_dates.ipynb #dd9e7979
 import re
 from contextlib import suppress
 from datetime import datetime
@@ -14,6 +14,7 @@ from functools import cache
 from itertools import product
 from typing import Any
 
+import isodate
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -158,7 +159,7 @@ def only_look_like_months(distinct: pa.Array) -> bool:
     one_word = len(replaced(short, r"\PL", "").unique()) == 1 and not matches(short, ".*-.*").any()
     return bool(one_word or (numbers.min() > 0 and 28 <= numbers.max() <= 31 and np.ptp(numbers) > 15))
 
-# %% ../../nbs/tables/10_dates.ipynb #d0319c28
+# %% ../../nbs/tables/10_dates.ipynb #48a64a29
 TIME_UNITS = ("h:mm", "m:ss")
 _TWO, _THREE = r"-?\d+:[0-5]\d(?:[.,]\d+)?", r"-?(?:\d+ days?,? \+?)?\d+:[0-5]\d:[0-5]\d(?:[.,]\d+)?"
 _NOON = r"\d\d?(?::[0-5]\d){1,2}\pZ?(?i:[ap]m)"
@@ -184,6 +185,11 @@ def seconds(text: pa.Array, unit: str) -> np.ndarray:
     spans = pc.if_else(matches(text, f"{_TWO}|{_THREE}|{_PART}|{_SPELT}"), text, None)
     spans = replaced(replaced(spans, r"(\d),(\d)", r"\1.\2"), r"(hr|min|sec)s", r"\1")
     spans = replaced(spans, r"^(-?)(\d+:[\d.]+)$", r"\1\2:00" if unit == "h:mm" else r"\100:\2")
-    found = pd.to_timedelta(spans.to_numpy(zero_copy_only=False), errors="coerce").total_seconds().to_numpy()
+    cells = spans.to_numpy(zero_copy_only=False).copy()
+    for row in np.flatnonzero(matches(spans, "P.*")):  # pandas misreads ISO 8601's fractions
+        iso, cells[row] = cells[row], None
+        with suppress(ValueError, OverflowError):
+            cells[row] = isodate.parse_duration(iso)
+    found = pd.to_timedelta(cells, errors="coerce").total_seconds().to_numpy()
     noon = pc.if_else(matches(text, _NOON), replaced(text, r"\pZ", " "), None)
     return np.fmax(found, _clocks(noon) / 1e6)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['parquet_frames', 'whole_frame']
 
-# %% ../../nbs/tables/07_records.ipynb #66f269f2
+# %% ../../nbs/tables/07_records.ipynb #83f9d5e0
+import csv
 import io
 import json
 import re
@@ -66,7 +67,7 @@ def _documents(text: str) -> Any:
 def _is_records(data: Any) -> bool:
     return isinstance(data, list) and all(isinstance(record, dict) for record in data)
 
-# %% ../../nbs/tables/07_records.ipynb #c11fce4c
+# %% ../../nbs/tables/07_records.ipynb #11a370d2
 def _flat(records: list[Any]) -> pd.DataFrame:
     """A row for each record. A nested key becomes `address.city`."""
 
@@ -96,6 +97,18 @@ def _laid_out(data: Any, expected: Sequence[str]) -> pd.DataFrame:
     return _flat(data)
 
 
+def _evenly_quoted(arff: str) -> io.StringIO:
+    """An ARFF file with every cell in double quotes. scipy takes the quotes of all rows from the first."""
+    head, data = re.split(r"(?im)(?<=^@data)", arff, maxsplit=1)
+    lines = [line.strip() for line in data.splitlines() if line.strip() and not line.startswith("%")]
+    quote, delimiter = re.search("['\"]|$", "".join(lines)), "," if "," in data else "\t"
+    rows = csv.reader(
+        lines, delimiter=delimiter, quotechar=(quote and quote[0]) or "'", skipinitialspace=True
+    )
+    csv.writer(text := io.StringIO(), quoting=csv.QUOTE_ALL, lineterminator="\n").writerows(rows)
+    return io.StringIO(f"{head}\n{text.getvalue()}")
+
+
 def whole_frame(path: Path, kind: str, encoding: str | None, expected: Sequence[str]) -> pd.DataFrame:
     """The table in a "json" or an "arff" file."""
     from scipy.io import arff
@@ -104,7 +117,7 @@ def whole_frame(path: Path, kind: str, encoding: str | None, expected: Sequence[
     try:
         if kind == "json":
             return _laid_out(_documents(text.read().rstrip()), expected)
-        records, about = arff.loadarff(text)
+        records, about = arff.loadarff(_evenly_quoted(text.read()))
     except (ValueError, LookupError, TypeError, OverflowError, RuntimeError, StopIteration, OSError) as error:
         raise DataError(
             f"cannot read {path} as {kind.upper()} ({error}). Correct it, or save it as CSV."

@@ -79,7 +79,7 @@ def text_lines(path: Path, encoding: str) -> Generator[str, None, None]:
     except UnicodeError:
         raise DataError(f"{path} is not {encoding} text: name its encoding with --encoding") from None
 
-# %% ../../nbs/tables/02_sources.ipynb #74b8d116
+# %% ../../nbs/tables/02_sources.ipynb #330bfacc
 def _top(path: Path, encoding: str) -> str:
     with closing(text_lines(path, encoding)) as lines:
         return "".join(islice(lines, 200))[:1_000_000]
@@ -96,7 +96,8 @@ def _singly_spaced(lines: list[str]) -> bool:
 
 def _spaced(lines: list[str]) -> bool:
     widths = [len(line.split()) for line in lines]
-    if len(lines) < 2 or widths[0] < 2 or re.search(r"[\t;|,]", lines[0]):
+    lined_up = lines and re.search(r"\d\.? {2,}-?\d", lines[0])  # then a tab is only more white space
+    if len(lines) < 2 or widths[0] < 2 or re.search(r"[;|,]" if lined_up else r"[\t;|,]", lines[0]):
         return False
     if len(set(widths)) == 1 or _singly_spaced(lines):
         return True
@@ -126,12 +127,13 @@ def find_separator(path: Path, encoding: str, given: str | None = None) -> str:
 
     return max("\t;|,", key=merit)
 
-# %% ../../nbs/tables/02_sources.ipynb #a4e8de72
+# %% ../../nbs/tables/02_sources.ipynb #3d8f05bf
 def text_rows(path: Path, encoding: str, separator: str) -> Rows:
     """Each row of a text file, with the number of the line where it starts."""
     padded = separator != " " or not _singly_spaced(_bare_lines(_top(path, encoding)))
     with closing(text_lines(path, encoding)) as lines:
-        reader, number = csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=True), 1
+        spaced = (line.replace("\t", " ") for line in lines) if separator == " " else lines
+        reader, number = csv.reader(spaced, delimiter=separator, skipinitialspace=padded, strict=True), 1
         try:
             for row in reader:
                 yield number, row

@@ -124,7 +124,7 @@ def _sums(
             found[at], marks[at + 1], at = own[step], running, at + 1
     return found
 
-# %% ../../nbs/tables/11_summary_rows.ipynb #c8000859
+# %% ../../nbs/tables/11_summary_rows.ipynb #97782ccf
 def _figures(row: int, x: np.ndarray, texts: list, plain: np.ndarray) -> np.ndarray:
     """The statistics of each group that a row could describe: (figures, columns)."""
     blocks = np.cumsum(~plain)
@@ -133,10 +133,12 @@ def _figures(row: int, x: np.ndarray, texts: list, plain: np.ndarray) -> np.ndar
     for codes, names in texts:
         if codes[row] >= 0 and (name := _WORD.sub("", names[codes[row]]).strip(" :-()")) in names:
             groups.append(codes == names.index(name))
-    found = [np.full(x.shape[1], np.nan)]
+    found, given = [np.full(x.shape[1], np.nan)], ~np.isnan(x[row])
     for rows in (pd.DataFrame(x[group & plain]) for group in groups if (group & plain).sum() > 1):
         ends = rows.quantile([0, 0.25, 0.5, 0.75, 1]).to_numpy()
-        found += [*ends, ends[-1] - ends[0], rows.std(ddof=0), rows.sum(), rows.mean()]
+        # A quantile is some ordinary row's own value, so it counts only where every column has it.
+        found += [end for end in ends if np.allclose(end[given], x[row, given], rtol=0.01)]
+        found += [ends[-1] - ends[0], rows.std(ddof=0), rows.sum(), rows.mean()]
         found += [rows.std(), rows.var(), rows.sem(), rows.count()]
     return np.array(found)
 

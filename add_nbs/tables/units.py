@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from .text import NUMBER, matches, pc, replaced
 
-# %% ../../nbs/tables/09_units.ipynb #f6e1116c
+# %% ../../nbs/tables/09_units.ipynb #313e1e88
 SIGNS = "[$€£¥₹%¢₩₽₺₪₫₱₴₦฿₡₲₵₸₼₾₭₮៛৳₨￥￦＄]"
 _MONTHS = {*calendar.month_abbr[1:], *calendar.month_name[1:]}
 _LOCAL_MONEY = "r kr rs rp rm rmb fr sfr zł kč ft s/ ksh lei tl bs nis"
@@ -53,7 +53,9 @@ def several_units(text: pa.Array) -> list[str]:
     names = list(dict.fromkeys(singular(" ".join(pair).strip()) for pair in units))
     varied = len(sample.unique()) > min(20, len(sample) / 2) and units.total() > 0.8 * len(sample)
     varied &= not {*names} <= {"st", "nd", "rd", "th"}
-    return names if varied and 1 < len(names) <= 6 and max(map(len, names)) > 1 else []
+    if not (varied and 1 < len(names) <= 6):
+        return []
+    return [] if max(map(len, names)) == 1 and any(_are_codes(sample, *pair) for pair in units) else names
 
 # %% ../../nbs/tables/09_units.ipynb #90c765a0
 def _are_codes(sample: pa.Array, before: str, after: str) -> bool:

@@ -35,7 +35,7 @@ def _from_zip(path: Path) -> IO[bytes]:
             )
         return archive.open(found[0])
 
-# %% ../../nbs/tables/06_unpacking.ipynb #0825b8fb
+# %% ../../nbs/tables/06_unpacking.ipynb #13563540
 _MARKS: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d1AY&SY": bz2.open,
@@ -43,7 +43,7 @@ _MARKS: dict[bytes, Any] = {
     rb"\x28\xb5\x2f\xfd": partial(pa.input_stream, compression="zstd"),
     rb"PK\x03\x04": _from_zip,
     rb"\xd0\xcf\x11\xe0": "xlsx",
-    rb"PAR1": "parquet",
+    rb"PAR1[\x00-\x08\x15]": "parquet",  # no text goes on so
     rb"(?s).{257}ustar[\0 ]|7z\xbc\xaf|Rar!\x1a": "an archive: unpack it first",
     rb"%PDF-|\x89PNG|\xff\xd8\xff|\x93NUMPY": "not a table: save it as CSV, xlsx or Parquet",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|table|meta|\?xml)[\s>]": "a web page or XML: open it in a spreadsheet, "

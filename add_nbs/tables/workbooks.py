@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['MOST_EMPTY', 'workbook_rows']
 
-# %% ../../nbs/tables/12_workbooks.ipynb #5ad6b374
+# %% ../../nbs/tables/12_workbooks.ipynb #0bda0e0c
 import io
 import re
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,8 @@ from .columns import hits, listing, match_names
 from .sources import Rows
 from .unpacking import check_size, unpacked
 
-# %% ../../nbs/tables/12_workbooks.ipynb #7a66a761
-def _choose_sheet(book: Any, name: str | None, expected: Sequence[str]) -> str:
+# %% ../../nbs/tables/12_workbooks.ipynb #f5b6bf66
+def _choose_sheet(book: Any, name: str | None, expected: Sequence[str], strays: dict[str, str]) -> str:
     from python_calamine import SheetTypeEnum, SheetVisibleEnum
 
     sheets = {sheet.name: sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet}
@@ -32,6 +32,10 @@ def _choose_sheet(book: Any, name: str | None, expected: Sequence[str]) -> str:
         return list(sheets)[found[0]]
     merit = {}
     for title, sheet in sheets.items():
+        if title in strays:  # it cannot be looked at, and may hold the table
+            raise DataError(
+                strays[title] + " If the table is on another sheet, give --sheet." * (len(sheets) > 1)
+            )
         rows = book.get_sheet_by_name(title).to_python(nrows=50) if len(sheets) > 1 else []
         top = [[cell for cell in row if cell != ""] for row in rows]
         named, shown = max((hits(row, expected) for row in top), default=0), SheetVisibleEnum.Visible
@@ -50,51 +54,63 @@ def _merged_down(ranges: Sequence[Any], end: Any) -> dict[int, set[int]]:
             columns.setdefault(row + 1, set()).add(left)
     return columns
 
-# %% ../../nbs/tables/12_workbooks.ipynb #ba268cdd
+# %% ../../nbs/tables/12_workbooks.ipynb #37718bfb
 _ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 
-def _merged_in_ods(content: bytes, title: str) -> list[Any]:
-    if b"rows-spanned" not in content:
-        return []
-    sheets, ranges, top = ElementTree.fromstring(content).iter(f"{_ODS}table"), [], 0
-    for row in next(sheet for sheet in sheets if sheet.get(f"{_ODS}name") == title).iter(f"{_ODS}table-row"):
-        left = 0
+def _cells_in_ods(sheet: Any) -> Iterator[tuple[int, int, Any]]:
+    """Each cell element of a sheet, after the last row and column that it fills, counted from 1."""
+    bottom = 0
+    for row in sheet.iter(f"{_ODS}table-row"):
+        bottom, right = bottom + int(row.get(f"{_ODS}number-rows-repeated", 1)), 0
         for cell in row:
-            if (spanned := int(cell.get(f"{_ODS}number-rows-spanned", 1))) > 1:
-                ranges.append(((top, left), (top + spanned - 1, left)))
-            left += int(cell.get(f"{_ODS}number-columns-repeated", 1))
-        top += int(row.get(f"{_ODS}number-rows-repeated", 1))
-    return ranges
+            yield bottom, (right := right + int(cell.get(f"{_ODS}number-columns-repeated", 1))), cell
 
-# %% ../../nbs/tables/12_workbooks.ipynb #8455ad43
+
+def _merged_in_ods(sheet: Any) -> list[Any]:
+    spans = (
+        (r - 1, c - 1, int(cell.get(f"{_ODS}number-rows-spanned", 1))) for r, c, cell in _cells_in_ods(sheet)
+    )
+    return [((top, left), (top + rows - 1, left)) for top, left, rows in spans if rows > 1]
+
+# %% ../../nbs/tables/12_workbooks.ipynb #aba264fa
 MOST_EMPTY = 10_000_000  # cells in a sheet's rectangle
 
 
-def _refuse_strays(sheet: bytes) -> None:
-    """A sheet's rows come in order, and its columns sort by length and then by letter."""
-    if not (cells := re.findall(rb'<(?:\w+:)?c r="([A-Z]+)(\d+)"[^>/]*>', sheet)):
-        return
-    widest = max(cells, key=lambda cell: (len(cell[0]), cell[0]))
-    columns = sum((letter - 64) * 26**place for place, letter in enumerate(widest[0][::-1]))
-    if columns * int(cells[-1][1]) > max(MOST_EMPTY, 10 * len(cells)):
-        far = " and ".join(dict.fromkeys(b"".join(cell).decode() for cell in (widest, cells[-1])))
-        raise DataError(
-            f"a sheet has {len(cells):,} cells, and reaches as far as {far}. Delete the stray cells, or save it as CSV."
-        )
+def _filled_in_xlsx(archive: zipfile.ZipFile) -> Iterator[tuple[str, list[tuple[int, int]]]]:
+    """Each sheet's title, and the row and the column of each cell that has a value."""
+    links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+    parts = {link.get("Id"): "xl/" + link.get("Target", "").removeprefix("/xl/") for link in links}
+    for sheet in ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind(".//{*}sheet"):
+        (part,) = (parts[value] for key, value in sheet.items() if key.endswith("}id"))
+        cells = re.findall(rb'<(?:\w+:)?c\s[^>]*?\br="([A-Z]+)(\d+)"[^>/]*>\s*<[^/]', archive.read(part))
+        columns = {
+            own: sum((letter - 64) * 26**i for i, letter in enumerate(own[::-1])) for own in dict(cells)
+        }
+        yield sheet.get("name", ""), [(int(row), columns[letters]) for letters, row in cells]
 
 
-def _prepared(archive: zipfile.ZipFile) -> io.BytesIO:
+def _strays(filled: Iterable[tuple[str, list[tuple[int, int]]]]) -> dict[str, str]:
+    """What is wrong with each sheet whose few cells span more than the memory could hold."""
+    found = {}
+    for title, cells in filled:
+        rows, columns = (max((cell[axis] for cell in cells), default=0) for axis in (0, 1))
+        if rows * columns > max(MOST_EMPTY, 10 * len(cells)):
+            reach = f"has {len(cells):,} cells, and reaches as far as row {rows:,} and column {columns:,}"
+            found[title] = f"the sheet {title!r} {reach}. Delete the stray cells, or save it as CSV."
+    return found
+
+
+def _with_errors_as_text(archive: zipfile.ZipFile) -> io.BytesIO:
     with zipfile.ZipFile(content := io.BytesIO(), "w") as other:
         for name in archive.namelist():
             part = archive.read(name)
-            if re.fullmatch(r"xl/worksheets/[^/]*xml", name):
-                _refuse_strays(part)
-                part = re.sub(rb'(<(?:\w+:)?c [^>]*)t="e"', rb'\1t="str"', part) if b't="e"' in part else part
+            if re.fullmatch(r"xl/worksheets/[^/]*xml", name) and b't="e"' in part:
+                part = re.sub(rb'(<(?:\w+:)?c [^>]*)t="e"', rb'\1t="str"', part)
             other.writestr(name, part)
     return content
 
-# %% ../../nbs/tables/12_workbooks.ipynb #a98a7d32
+# %% ../../nbs/tables/12_workbooks.ipynb #cce8bba4
 def workbook_rows(path: Path, sheet: str | None, expected: Sequence[str], notes: list[str]) -> Rows:
     """Each row of a sheet, with its number. A formula gives the value that was last saved."""
     from python_calamine import CalamineError, CalamineWorkbook
@@ -102,23 +118,42 @@ def workbook_rows(path: Path, sheet: str | None, expected: Sequence[str], notes:
     with unpacked(path) as file:
         content = io.BytesIO(file.read())
     try:
-        ods = b""
+        ods, strays = {}, {}
         if content.read(2) == b"PK":
             archive = zipfile.ZipFile(content)
             check_size(path, sum(part.file_size for part in archive.infolist()))
-            ods = archive.read("content.xml") if "content.xml" in archive.namelist() else b""
-            content = _prepared(archive)
+            if "content.xml" in archive.namelist():
+                sheets = ElementTree.fromstring(archive.read("content.xml")).iter(f"{_ODS}table")
+                ods = {own.get(f"{_ODS}name", ""): own for own in sheets}
+                has_value = f"{_ODS.replace('table', 'office')}value-type"
+                strays = _strays(
+                    (name, [(r, c) for r, c, cell in _cells_in_ods(own) if cell.get(has_value)])
+                    for name, own in ods.items()
+                )
+                if strays:  # all the sheets of such a file are loaded at once
+                    raise DataError(next(iter(strays.values())))
+            elif "xl/workbook.xml" in archive.namelist():
+                strays, content = _strays(_filled_in_xlsx(archive)), _with_errors_as_text(archive)
         content.seek(0)
         book = CalamineWorkbook.from_filelike(content)
-        cells = book.get_sheet_by_name(title := _choose_sheet(book, sheet, expected))
-    except (CalamineError, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
+        if (title := _choose_sheet(book, sheet, expected, strays)) in strays:
+            raise DataError(strays[title])
+        cells = book.get_sheet_by_name(title)
+    except (
+        CalamineError,
+        zipfile.BadZipFile,
+        zlib.error,
+        RuntimeError,
+        KeyError,
+        ElementTree.ParseError,
+    ) as error:
         raise DataError(
             f"{path} is damaged, has a password, or is not a workbook: save it as .xlsx or CSV ({error})"
         ) from None
     notes += [f"Read the sheet {title!r}."] * (len(book.sheet_names) > 1)
     if not cells.start:
         return
-    ranges = _merged_in_ods(ods, title)
+    ranges = _merged_in_ods(ods[title]) if ods else []
     with suppress(CalamineError):  # it knows none of ods or xlsb
         ranges = cells.merged_cell_ranges or ranges
     if merged := _merged_down(ranges, cells.end):

@@ -25,7 +25,7 @@ from ..draws import pooled
 from ..several_targets import apart
 from ...files import write_atomically
 
-# %% ../../../nbs/estimator/serving/02_onnx_files.ipynb #966fbeaf
+# %% ../../../nbs/estimator/serving/02_onnx_files.ipynb #03449c40
 class WithSpread(nn.Module):
     """From raw inputs to the mean and the standard deviation of a regression's `draws`."""
 
@@ -33,8 +33,8 @@ class WithSpread(nn.Module):
         super().__init__()
         self.draws = draws
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        each = [pooled(*draws.mixture(x)) for draws in apart(self.draws)]
+    def forward(self, x: Tensor, exposure: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        each = [pooled(*draws.mixture(x, exposure)) for draws in apart(self.draws)]
         mean, model, noise = (
             torch.stack(part, 1) if each[1:] else part[0] for part in zip(*each, strict=True)
         )
@@ -72,7 +72,7 @@ def _listed(names: Any) -> str:
         [n.item() if isinstance(n, np.generic) and n.dtype.kind != "M" else n for n in names], default=str
     )
 
-# %% ../../../nbs/estimator/serving/02_onnx_files.ipynb #f0e93e90
+# %% ../../../nbs/estimator/serving/02_onnx_files.ipynb #ea62fd6d
 OPSET = 18
 
 
@@ -88,18 +88,26 @@ def write_onnx(
     feature_names: Sequence[str],
     classes: Any = None,
     targets: Any = None,
+    takes_exposure: bool = False,
 ) -> Path:
-    """Write one ONNX file, from float64 `x` (rows, features) to `probabilities`, or to `mean` and any `std`."""
+    """Write one ONNX file, from float64 `x` (rows, features) to `probabilities`, or to `mean` and any `std`.
+
+    If it `takes_exposure`, that is a second input, (rows,), which may be left out and is then 1.
+    """
     require_onnx()
+    from onnx import numpy_helper
+
     graph = copy.deepcopy(module).requires_grad_(False).eval()
-    example = torch.zeros(3, len(feature_names), dtype=torch.float64)
+    examples = {"x": torch.zeros(3, len(feature_names), dtype=torch.float64)}
+    if takes_exposure:
+        examples["exposure"] = torch.ones(3, dtype=torch.float64)
     moments = ["mean", "std"] if isinstance(module, WithSpread) else ["mean"]
     with _quiet_exporter():
         program: Any = torch.onnx.export(
             graph,
-            (example,),
-            input_names=["x"],
-            dynamic_shapes=({0: "rows"},),
+            tuple(examples.values()),
+            input_names=list(examples),
+            dynamic_shapes=({0: "rows"}, *[{0: torch.export.Dim.DYNAMIC}] * takes_exposure),
             opset_version=OPSET,
             optimize=False,
             verbose=False,
@@ -109,4 +117,7 @@ def write_onnx(
     program.model.metadata_props.update({key: _listed(own) for key, own in names.items() if own is not None})
     proto = program.model_proto
     del proto.graph.value_info[:]  # the shapes in between, which a runtime works out itself
+    if takes_exposure:  # an input that has an initializer is optional
+        proto.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "rows_or_1"
+        proto.graph.initializer.append(numpy_helper.from_array(np.ones(1), "exposure"))
     return write_atomically(path, proto.SerializeToString())
