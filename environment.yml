@@ -53,6 +53,7 @@ dependencies:
       - chardet>=7.8
       - gymnasium>=1.0
       - jax  # a peer of `add-nbs bench`; conda's build needs another libabseil than its PyTorch
+      - lifelines
       - nbdev>=3.3
       - fastcore<2.3.34  # that release breaks execnb 0.3.4, with which nbdev runs notebooks
       - ngboost>=0.5  # for the leaderboard

@@ -51,7 +51,7 @@ def latest_rows(column: pd.Series) -> np.ndarray:
         raise DataError(f"--time needs five rows or more, at different times, and {column.name!r} lacks them")
     return (times >= known[-min(len(known) // 5, 10_000)]) & (times > known[0])
 
-# %% ../../nbs/commands/03_held_out.ipynb #e5b7c096
+# %% ../../nbs/commands/03_held_out.ipynb #2f1b1606
 def held_out_rows(
     y: pd.Series | pd.DataFrame, task: str, seed: int, X: pd.DataFrame | None = None
 ) -> np.ndarray:
@@ -60,10 +60,15 @@ def held_out_rows(
     if X is not None and not _repeats_are_real(X, y, task):
         units = pd.factorize(pd.util.hash_pandas_object(pd.concat([X, y], axis=1), index=False))[0]
     firsts = np.unique(units, return_index=True)[1]
-    strata = pd.Series(pd.factorize(y)[0][firsts] if task == "classification" else np.zeros(len(firsts), int))
+    share = min(0.2, 10_000 / len(y))
+    if task == "classification":
+        strata = pd.Series(pd.factorize(y)[0][firsts])
+    else:  # one row from each run of neighbouring targets, so that few rows are still typical
+        ranks = pd.DataFrame(y).iloc[firsts, 0].reset_index(drop=True).rank(method="first")
+        strata = (ranks - 1) * share // 1
     shuffled = strata.sample(frac=1, random_state=seed)
     by_class = shuffled.groupby(shuffled)
-    quota = (by_class.transform("size") * min(0.2, 10_000 / len(y))).round()
+    quota = (by_class.transform("size") * share).round()
     return (by_class.cumcount() < quota).sort_index().to_numpy()[units]
 
 

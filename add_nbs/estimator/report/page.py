@@ -304,7 +304,7 @@ Above it, they are too wide.{% endcall %}
 
 """
 
-# %% ../../../nbs/estimator/report/02_page.ipynb #b40f419b
+# %% ../../../nbs/estimator/report/02_page.ipynb #e929e6dd
 _PAGE += """<{{ h2 }}>Input relevance</{{ h2 }}>
 <p>How far the prediction moves when a column is shuffled, compared with the column that moves it most.
 Of two columns that say the same thing, the model may use only one.</p>
@@ -331,7 +331,8 @@ They describe the model, and do not show causes.</p>
 <figcaption>{% if effect.labels %}Probability of {% endif %}{% for label in effect.labels %}
 <span style="color: {{ colours[loop.index0] }}">■</span>&nbsp;<bdi>{{ label }}</bdi> {% endfor %}
 {% if "rows" in effect and categories.get(effect.sweep.column, 0) > effect.rows|length %}
-<div>{{ effect.rows|length }} of {{ categories[effect.sweep.column] }} categories. No other is more common.</div>{% endif %}</figcaption></figure>
+<div>{{ effect.rows|length }} of {{ categories[effect.sweep.column] }} categories. No other is more common.</div>
+{% endif %}</figcaption></figure>
 {% endfor %}</div>
 
 """
