@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['bayesify', 'left_alone', 'BayesLinear', 'BayesConv1d', 'BayesConv2d', 'em_step', 'kl', 'kl_weight', 'Supervised',
            'posterior_mean', 'one_draw', 'draws', 'scales', 'summary', 'remove_dead', 'without_branch', 'to_plain',
-           'BayesConv3d']
+           'BayesConv3d', 'shrink']
 
-# %% ../nbs/06_nn.ipynb #bfe487a7
+# %% ../nbs/06_nn.ipynb #b13dab2a
+from .converted.budget import shrink  # noqa: F401
 from .converted.conversion import bayesify, left_alone  # noqa: F401
 from .converted.layers import BayesConv1d, BayesConv2d, BayesConv3d, BayesLinear  # noqa: F401
 from .converted.loops import Supervised, draws, em_step, kl, kl_weight, one_draw, posterior_mean  # noqa: F401
@@ -18,4 +19,5 @@ from .converted.shrinking import scales, summary  # noqa: F401
 _all_ = [
     "bayesify", "left_alone", "BayesLinear", "BayesConv1d", "BayesConv2d", "em_step", "kl", "kl_weight", "Supervised",
     "posterior_mean", "one_draw", "draws", "scales", "summary", "remove_dead", "without_branch", "to_plain", "BayesConv3d",
+    "shrink",
 ]  # fmt: skip

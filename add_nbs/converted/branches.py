@@ -16,7 +16,7 @@ from torch import fx, nn
 
 from .drawn_weights import NORMS, matrices
 
-# %% ../../nbs/converted/07_branches.ipynb #55826fc2
+# %% ../../nbs/converted/07_branches.ipynb #f8682f6d
 _SUMS = (operator.add, operator.iadd, torch.add, "add", "add_")
 
 
@@ -39,11 +39,18 @@ def _n_layers(modules: list[nn.Module]) -> int:
     return sum(bool(matrices(part)) and not isinstance(part, (*NORMS, nn.Embedding)) for part in parts)
 
 
+def _scratch_copy(module: nn.Module) -> nn.Module:
+    """A copy with the same children, into whose buffers a trace may write."""
+    other = copy.copy(module)
+    vars(other).update(_buffers={name: t if t is None else t.clone() for name, t in module._buffers.items()})
+    return other
+
+
 def _traced(module: nn.Module) -> list[list[nn.Module]]:
     """For each residual sum in a module's own `forward`, the children that its branch calls, in order."""
     nodes, found = [], []
     with suppress(Exception):  # someone else's forward may do anything when it is given no real tensor
-        nodes = list(_Shallow().trace(copy.copy(module)).nodes)
+        nodes = list(_Shallow().trace(_scratch_copy(module)).nodes)
     for node in nodes:
         if node.target in _SUMS and len(node.args) == 2 and all(isinstance(a, fx.Node) for a in node.args):
             a, b = (_before(side) for side in node.args)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STAND_INS', 'Net', 'bayes_layers', 'left_alone', 'bayesify']
 
-# %% ../../nbs/converted/03_conversion.ipynb #62175dd2
+# %% ../../nbs/converted/03_conversion.ipynb #aad35305
 import copy
 import logging
 from collections import Counter
@@ -14,6 +14,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune, remove_spectral_norm, remove_weight_norm
 
@@ -65,7 +66,7 @@ def _convertible(net: nn.Module, skipped: set[nn.Module]) -> list[nn.Module]:
     }
     return [m for m, own in weights.items() if all(owners[w] == 1 and w.requires_grad for w in own)]
 
-# %% ../../nbs/converted/03_conversion.ipynb #84977128
+# %% ../../nbs/converted/03_conversion.ipynb #0f4762d5
 def _copy_of(module: Net) -> Net:
     """deepcopy refuses a weight that was computed with a gradient, so it is given one without."""
     computed = [
@@ -74,7 +75,10 @@ def _copy_of(module: Net) -> Net:
     return copy.deepcopy(module, {id(t): t.detach().clone() for t in computed})
 
 
+@torch.enable_grad()  # or a folded weight would become a buffer
 def _fold(part: Any) -> None:
+    """Turn a module's reparametrised weights into plain ones, in place."""
+    had = set(part._parameters), parametrize.is_parametrized(part)
     if parametrize.is_parametrized(part):  # its class is shared with the original, and removal changes it
         part.__class__ = type(type(part).__name__, type(part).__bases__, dict(vars(type(part))))
         for name in list(part.parametrizations):
@@ -86,6 +90,11 @@ def _fold(part: Any) -> None:
                 remove(part, name)
         if mask is not None and name == "weight" and type(part) in STAND_INS:
             part.register_buffer("mask", mask)
+    if had != (set(part._parameters), False):  # torch leaves the hooks that loaded the old form
+        for hooks in (part._load_state_dict_pre_hooks, part._state_dict_hooks):
+            for key, hook in list(hooks.items()):
+                if getattr(getattr(hook, "hook", hook), "__module__", "").startswith("torch.nn.utils"):
+                    del hooks[key]
 
 # %% ../../nbs/converted/03_conversion.ipynb #39319175
 def _named(net: nn.Module, patterns: str | Sequence[str], argument: str) -> dict[str, nn.Module]:
@@ -113,7 +122,8 @@ def _named_branches(
             raise UserError(f"The branches {name!r} and {other!r} overlap: name only one.")
     return found
 
-# %% ../../nbs/converted/03_conversion.ipynb #9e8b88dd
+# %% ../../nbs/converted/03_conversion.ipynb #52c9fe88
+@torch.inference_mode(False)
 def bayesify(
     module: Net,
     prior: str = "ard",

@@ -31,7 +31,7 @@ class Branch:
     layers: list["BayesLayer"]
     name: str | None = None
 
-# %% ../../nbs/converted/02_layers.ipynb #13b9b88a
+# %% ../../nbs/converted/02_layers.ipynb #5c3f44f8
 class BayesLayer(Layer):
     """What a linear or convolutional layer needs to have a posterior. The arguments are those of `bayesify`."""
 
@@ -130,6 +130,13 @@ class BayesLayer(Layer):
         if isinstance(self.scales, HorseshoeScales):
             return gaussian_kl(mu, logvar, precise(self.scales.start) ** 2).sum() + self.scales.kl()
         return gaussian_kl(mu, logvar, self.scales.variance().view(self.groups, 1, -1, 1)).sum()
+
+    def input_kls(self) -> Tensor:
+        """Under ARD or ADD, the KL term of the weights that read each input."""
+        mu, logvar = self.by_input(precise(self.weight)), self.by_input(precise(self.logvar))
+        return (
+            gaussian_kl(mu, logvar, self.scales.variance().view(self.groups, 1, -1, 1)).sum((1, 3)).flatten()
+        )
 
     @torch.no_grad()
     def em_step(self) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['em_step', 'kl', 'kl_weight', 'posterior_mean', 'one_draw', 'evaluating', 'draws', 'Supervised']
 
-# %% ../../nbs/converted/04_loops.ipynb #3c2ee3e1
+# %% ../../nbs/converted/04_loops.ipynb #89215ca2
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .drawn_weights import WeightPosterior
+from .drawn_weights import WeightPosterior, adopt
 from .layers import BayesLayer
 from ..errors import UserError, require_count
 from ..networks.base import BayesianNetwork, Layer, Normal
@@ -29,15 +29,17 @@ def _within(net: nn.Module, kind: type) -> list[Any]:
         )
     return found
 
-# %% ../../nbs/converted/04_loops.ipynb #f849fbb8
+# %% ../../nbs/converted/04_loops.ipynb #fc387d7e
 def em_step(net: nn.Module) -> None:
     """Set every scale within `net` that has a closed-form optimum. Call it before each gradient step."""
+    for module in net.modules():
+        adopt(module)
     for layer in _within(net, Layer):
         layer.em_step()
 
 
 def kl(net: nn.Module) -> Tensor:
-    """The KL term of all Bayesian layers within `net`. Divide it by the number of training rows."""
+    """The KL term of all Bayesian layers within `net`. Divide it by the number of terms in the loss of all training data."""
     return torch.stack([layer.kl() for layer in _within(net, Layer)]).sum(0)
 
 # %% ../../nbs/converted/04_loops.ipynb #4a403c89

@@ -38,14 +38,14 @@ class ConstantAttention(Constant):
     ) -> tuple[Tensor, None]:
         return torch.zeros_like(query) + self.bias, None
 
-# %% ../../nbs/converted/08_plain.ipynb #8ea35fb2
+# %% ../../nbs/converted/08_plain.ipynb #d2444951
 def _as_graph(constant: Constant) -> nn.Module:
     for node in (traced := fx.Tracer().trace(constant)).nodes:
         node.type = None  # not every annotation survives saving
     graph = fx.GraphModule(constant, traced, type(constant).__name__).train(constant.training)
-    vars(graph).update(
-        {name: value for name, value in vars(constant).items() if name in ("batch_first", "in_proj_bias")}
-    )
+    flags = {name: value for name, value in vars(constant).items() if name in ("batch_first", "in_proj_bias")}
+    vars(graph).update(flags)
+    graph.meta[fx.graph_module._USER_PRESERVED_ATTRIBUTES_KEY] = flags  # or a deep copy would lose them
     return graph
 
 

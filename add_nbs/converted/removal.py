@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['without_branch', 'remove_dead']
 
-# %% ../../nbs/converted/09_removal.ipynb #6eec24e5
+# %% ../../nbs/converted/09_removal.ipynb #e0be2996
 import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .conversion import Net, bayes_layers
 from .drawn_weights import NORMS, WeightPosterior
@@ -27,7 +28,7 @@ from .plain import ConstantAttention, to_plain
 from .shrinking import OFF, Constant, branches_off, inputs_off
 from ..errors import UserError, require_choice
 
-# %% ../../nbs/converted/09_removal.ipynb #5ea02523
+# %% ../../nbs/converted/09_removal.ipynb #7c59b5d5
 def _call(net: nn.Module, x: Any) -> list[Tensor]:
     found = net(**x) if isinstance(x, Mapping) else net(*x) if isinstance(x, tuple) else net(x)
     return [precise(t) for t in tree_leaves(found) if isinstance(t, Tensor) and t.is_floating_point()]
@@ -40,7 +41,7 @@ def _outputs(net: nn.Module, x: Any) -> list[Tensor]:
 
 def _axis(module: nn.Module) -> int:
     """Where a layer's tensors have their channels."""
-    return 1 if hasattr(module, "kernel_size") or isinstance(module, (*NORMS[:3], nn.GroupNorm)) else -1
+    return 1 if hasattr(module, "kernel_size") or isinstance(module, (*NORMS[:4], nn.GroupNorm)) else -1
 
 
 def _by_channel(t: Tensor, axis: int) -> Tensor:
@@ -115,7 +116,7 @@ def _without_end(net: Net, name: str, x: Any) -> Net:
         layer.branch.layers = [other for other in layer.branch.layers if other in left]
     return net
 
-# %% ../../nbs/converted/09_removal.ipynb #e9827ad1
+# %% ../../nbs/converted/09_removal.ipynb #ad75499d
 def _owner(name: str) -> str:
     return f".{name}".partition(".posteriors.")[0][1:]
 
@@ -145,12 +146,29 @@ def without_branch(net: Net, name: str, x: Any) -> Net:
     smaller = _without_end(net, end := _owner(names[branch.layers[-1]]), x)
     whole = smaller.get_submodule(name)
     simple = isinstance(whole, nn.Sequential) and not any(hasattr(part, "stride") for part in whole.modules())
-    return _as_constant(net, smaller, name, end, x) if simple else smaller
+    if not simple:
+        with suppress(RuntimeError):  # attention cannot run with identities for its layers
+            _outputs(smaller, x)
+            return smaller
+    return _as_constant(net, smaller, name, end, x)
 
 
-def _dead_ends(net: nn.Module) -> list[str]:
-    """The layers and norms whose weights are all off, the last first."""
+def _silenced(net: Net, names: set[str]) -> Net:
+    """A copy in which these layers' weights are zero."""
+    net = copy.deepcopy(net)
+    for name, layer in bayes_layers(net).items():
+        if _owner(name) in names:
+            layer.weight.zero_()
+    return net
+
+
+def _dead_ends(net: nn.Module, x: Any) -> list[str]:
+    """The layers and norms whose weights are all off, or whose input never varies, the last first."""
     dead = {_owner(name) for name, layer in bayes_layers(net).items() if inputs_off(layer).all()}
+    if dead:
+        seen = _traffic(without := _silenced(net, dead), x)
+        steady = {name for name, own in seen.items() if "variance" in own and own["variance"].max() < 1e-12}
+        dead |= {name for name in steady if not isinstance(without.get_submodule(name), NORMS)}
     norms = {name: m for name, m in net.named_modules() if isinstance(m, NORMS) and _has_weights(m)}
     dead |= {name for name, norm in norms.items() if norm.weight.square().max() < OFF}
     modules = reversed([*net.named_modules()])
@@ -219,12 +237,39 @@ def _without_heads(net: Net, name: str) -> Net:
 def _live_heads(attention: Any) -> Tensor:
     return ~inputs_off(attention.posteriors["out_w"]).view(-1, attention.head_dim).all(1)
 
-# %% ../../nbs/converted/09_removal.ipynb #f2691474
+# %% ../../nbs/converted/09_removal.ipynb #247c8d0f
 # A module or a parameter; "in", "out" or an axis; places; each one's channel.
 _Cut = tuple[str, str, Tensor, Tensor]
 
 
-def _groups(net: nn.Module, x: Any) -> Iterator[tuple[str, int, list[_Cut]]]:
+def _fused_group(graph: Any, layer: nn.Module, names: dict[Any, str]) -> tuple[str, int, list[_Cut]] | None:
+    """The group of a layer that makes two or three blocks of outputs for one reader.
+
+    Those are values and their gates, or queries, keys and values. Channel c of the reader has output c of each block.
+    """
+    readers, waiting, seen = set(), list(graph.module2node[layer].outputs), set()
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            if node.module in names:
+                readers.add(node.module)
+            else:
+                waiting += node.outputs
+    if len(readers) != 1 or not isinstance(reader := readers.pop(), nn.Linear | nn.modules.conv._ConvNd):
+        return None
+    n, outputs = graph.get_in_channels(reader), graph.get_out_channels(layer)
+    if outputs not in (2 * n, 3 * n):
+        return None
+    places, channels = torch.arange(outputs), torch.arange(n)
+    return (
+        names[layer],
+        n,
+        [(names[layer], "out", places, places % n), (names[reader], "in", channels, channels)],
+    )
+
+
+def _groups(net: nn.Module, x: Any, lost: dict[str, str]) -> Iterator[tuple[str, int, list[_Cut]]]:
+    """Each set of channels that go together: its first layer, its size and its cuts. `lost` gets the other layers."""
     import torch_pruning
 
     _out_of_place(plain := to_plain(net).eval().requires_grad_())
@@ -232,19 +277,24 @@ def _groups(net: nn.Module, x: Any) -> Iterator[tuple[str, int, list[_Cut]]]:
     constants = [
         (plain.get_parameter(f"{n}.bias"), 0) for n, m in net.named_modules() if isinstance(m, Constant)
     ]
+    pruners = {nn.RMSNorm: torch_pruning.pruner.function.LayernormPruner()}
     with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
         graph = torch_pruning.DependencyGraph().build_dependency(
-            plain, x, _call, unwrapped_parameters=constants, verbose=False
+            plain, x, _call, unwrapped_parameters=constants, customized_pruners=pruners, verbose=False
         )
     done = set[str]()
     for layer in [m for m in graph.module2node if isinstance(m, nn.Linear | nn.modules.conv._ConvNd)]:
         if layer not in names or names[layer] in done or getattr(layer, "groups", 1) > 1:
             continue
+        if fused := _fused_group(graph, layer, names):
+            yield fused
+            continue
         n, cut = graph.get_out_channels(layer), graph.get_pruner_of_module(layer).prune_out_channels
         try:
             group = graph.get_pruning_group(layer, cut, list(range(n)))
         except (IndexError, TypeError, RuntimeError):
-            continue  # ties that cannot be followed, as through a split into queries, keys and values
+            lost[names[layer]] = "torch-pruning cannot follow where they go."
+            continue
         cuts = []
         for item in (item for item in group.items if item.dep.target.module in names):
             part, handler = item.dep.target.module, item.dep.handler
@@ -261,11 +311,41 @@ def _groups(net: nn.Module, x: Any) -> Iterator[tuple[str, int, list[_Cut]]]:
             for name, side, places, _ in cuts
         ):
             yield names[layer], n, cuts
+        else:
+            lost[names[layer]] = "They are split or reshaped in a way that cannot be followed."
 
 
 def _head_size(net: nn.Module, name: str) -> int:
     parent = net.get_submodule(name.rpartition(".")[0])
     return getattr(parent, "attention_head_size", getattr(parent, "head_dim", 1))
+
+
+def _recount_heads(attention: nn.Module, share: float) -> None:
+    """Tell a module of attention that only this share of its heads is left."""
+    for count in (
+        "num_heads",
+        "n_heads",
+        "n_head",
+        "num_attention_heads",
+        "all_head_size",
+        "attn_dim",
+        "split_size",
+    ):
+        if isinstance(before := getattr(attention, count, None), int):
+            setattr(attention, count, round(before * share))
+
+
+def _makers_of_heads(net: nn.Module, cuts: list[_Cut]) -> set[str]:
+    """The layers that make a group's channels, if all of them lie in one module of attention and are not its last."""
+    makers = {name for name, side, *_ in cuts if side == "out"}
+    parents = {name.rpartition(".")[0] for name in makers}
+    return makers if len(parents) == 1 and _head_size(net, min(makers)) > 1 else set()
+
+
+def _units(net: nn.Module, n: int, cuts: list[_Cut]) -> Tensor:
+    """A group's channels, as (units, channels of each). A unit is one channel, or a head."""
+    size = max((_head_size(net, name) for name in _makers_of_heads(net, cuts)), default=1)
+    return torch.arange(n).view(-1, size if n % size == 0 else 1)
 
 
 def _dead_channels(net: nn.Module, n: int, cuts: list[_Cut], seen: dict[str, dict[str, Tensor]]) -> Tensor:
@@ -277,8 +357,7 @@ def _dead_channels(net: nn.Module, n: int, cuts: list[_Cut], seen: dict[str, dic
         squares = posterior.input_sums(precise(posterior.mean()) ** 2) if posterior else 1
         live.index_add_(0, channels, on.float().cpu()[places])
         use.index_add_(0, channels, (variance * squares).float().cpu()[places])
-    size = max(_head_size(net, name) for name, side, *_ in cuts if side == "out")
-    heads = torch.arange(n).view(-1, size if n % size == 0 else 1)
+    heads = _units(net, n, cuts)
     heads = heads[use[heads].sum(1).argsort()][:-1]  # a layer of no units cannot run
     return heads[(live[heads].sum(1) == 0) & bool(readers)]
 
@@ -287,7 +366,9 @@ def _without_channels(
     net: Net, gone: list[tuple[list[_Cut], Tensor]], seen: dict[str, dict[str, Tensor]]
 ) -> Net:
     net, lost = copy.deepcopy(net), dict[tuple[str, str], set[int]]()
+    shares, makers_of_heads = dict[nn.Module, float](), set[str]()
     for cuts, dead in gone:
+        makers_of_heads |= _makers_of_heads(net, cuts)
         for name, side, places, channels in cuts:
             lost.setdefault((name, side), set()).update(places[torch.isin(channels, dead)].tolist())
     for (name, side), dropped in lost.items():
@@ -304,13 +385,18 @@ def _without_channels(
             _cut_layer(part, side, keep, seen[name].get("mean"))
         else:
             _cut(parent, (own,), int(side), keep)
-        if side == "out" and (size := _head_size(net, name)) > 1:
-            for count in ("num_heads", "n_heads", "num_attention_heads", "all_head_size"):
-                if hasattr(parent, count):
-                    setattr(parent, count, int(keep.sum()) // (1 if count == "all_head_size" else size))
+        if side == "out" and isinstance(part, nn.RMSNorm | nn.LayerNorm) and part.weight is not None:
+            squares = (
+                seen[name]["variance"] + seen[name]["mean"] ** 2
+            )  # the norm now divides by those that are left
+            part.weight.data *= (squares[keep].mean() / squares.mean()).sqrt().to(part.weight)
+        if side == "out" and name in makers_of_heads:
+            shares[parent] = min(shares.get(parent, 1.0), float(keep.float().mean()))
+    for attention, share in shares.items():
+        _recount_heads(attention, share)
     return net
 
-# %% ../../nbs/converted/09_removal.ipynb #025f1002
+# %% ../../nbs/converted/09_removal.ipynb #de6021c4
 class _Judge:
     def __init__(self, net: nn.Module, x: Any, tolerance: float) -> None:
         self.x, self.before, self.tolerance = x, _outputs(net, x), tolerance
@@ -341,7 +427,7 @@ def _emptied(net: nn.Module, name: str) -> list[str]:
 
 
 def _remove_branches(net: Net, judge: _Judge, kept: dict[str, str]) -> Net:
-    for name in _dead_ends(net):
+    for name in _dead_ends(net, judge.x):
         if not _has_weights(dict(net.named_modules()).get(name, nn.Identity())):
             continue  # it went with a later one
         try:
@@ -367,7 +453,8 @@ def _remove_branches(net: Net, judge: _Judge, kept: dict[str, str]) -> Net:
 
 def _remove_channels(net: Net, judge: _Judge, kept: dict[str, str]) -> Net:
     seen, gone, best = _traffic(net, judge.x), list[Any](), net
-    for name, n, cuts in _groups(net, judge.x):
+    lost: dict[str, str] = {}
+    for name, n, cuts in _groups(net, judge.x, lost):
         dead = _dead_channels(net, n, cuts, seen)
         while len(dead):
             smaller, why = judge(partial(_without_channels, net, [*gone, (cuts, dead.flatten())], seen))
@@ -375,9 +462,11 @@ def _remove_channels(net: Net, judge: _Judge, kept: dict[str, str]) -> Net:
             if smaller is not None:
                 best, gone = smaller, [*gone, (cuts, dead.flatten())]
             dead = dead[: len(dead) // 2 * ("tolerance" in why)]
+    kept |= {f"any outputs of {name!r}": why for name, why in lost.items()}
     return best
 
 
+@torch.inference_mode(False)  # the ties are traced through gradients
 @torch.no_grad()
 def remove_dead(net: Net, x: Any, tolerance: float = 0.05) -> Net:
     """A copy of `net` without its dead branches, attention heads, units and channels.
@@ -386,6 +475,7 @@ def remove_dead(net: Net, x: Any, tolerance: float = 0.05) -> Net:
     each output stays within `tolerance` times its standard deviation over the rows. What is off and must stay is logged.
     """
     net = getattr(net, "_orig_mod", net)  # within torch.compile's wrapper
+    x = tree_map_only(Tensor, torch.clone, x)  # which may have been made in that mode
     judge, kept, log = _Judge(net, x, tolerance), dict[str, str](), logging.getLogger("add_nbs")
     small = _remove_branches(copy.deepcopy(net), judge, kept)
     try:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import UserError
 
-# %% ../../nbs/experiments/01_catalogue.ipynb #d16de374
+# %% ../../nbs/experiments/01_catalogue.ipynb #5f52813f
 CATALOGUE = {
     "add-fig1": ("depth.add_figures_1_2", "ADD, Figure 1: which weights share a scale"),
     "add-fig2": ("depth.add_figures_1_2", "ADD, Figure 2: the hyper-priors and their updates"),
@@ -19,7 +19,7 @@ CATALOGUE = {
     "add-fig3": ("depth.add_fig3", "ADD, Figure 3: the posterior of the residual block"),
     "add-fig4": ("depth.add_fig4", "ADD, Figure 4: robustness to depth"),
     "add-depth": ("depth.add_depth", "Ours: finding the depth"),
-    "add-resnet": ("depth.add_resnet", "Ours: shrinking an ordinary ResNet"),
+    "add-resnet": ("depth.add_resnet", "Ours: shrinking a ResNet and a transformer to a budget"),
     "add-structured": ("depth.add_structured", "Ours: ADD under a structured posterior"),
     "hs-uncertainty": ("horseshoe.hs_uncertainty", "Horseshoe: what a Bayesian network is for"),
     "hs-width": ("horseshoe.hs_width", "Horseshoe: what width does to a Gaussian network"),

@@ -84,7 +84,7 @@ def _joint(recipe: str) -> str:
     """The method that stands for ARD-ADD under a recipe."""
     return OWN_STEP if recipe == "authors" else "ard-add"
 
-# %% ../../../nbs/results/depth/03_add_fig3.ipynb #1cb64c88
+# %% ../../../nbs/results/depth/03_add_fig3.ipynb #2be46181
 _TRAINED = {"warm-up": "after a warm-up", "as-written": "as written", "authors": "the authors' later code"}
 
 
@@ -115,23 +115,28 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
         "rmse": "Test RMSE",
     }
     return {
-        heading: groups[column].agg(plus_minus).unstack(sort=False).reset_index().rename(columns=names)
+        heading: groups[column].agg(plus_minus).unstack()[list(names)].reset_index().rename(columns=names)
         for column, heading in headings.items()
     }
 
-# %% ../../../nbs/results/depth/03_add_fig3.ipynb #f1381ce8
+# %% ../../../nbs/results/depth/03_add_fig3.ipynb #9df96962
 def _claims_under(results: Results, recipe: str) -> list[Verdict]:
     width, joint = results.provenance["settings"]["add.width"], _joint(recipe)
 
-    def medians(column: str, method: str) -> pd.Series:
-        return results.where(recipe=recipe, method=method).groupby("dataset", sort=False)[column].median()
+    def medians(column: str, method: str, least_bright: int = 0) -> pd.Series:
+        rows = results.where(recipe=recipe, method=method)
+        return rows[rows["bright"] >= least_bright].groupby("dataset", sort=False)[column].median()
 
     def verdict(claim: str, rule: str, figures: pd.Series, unit: str, checks: pd.Series) -> Verdict:
         ours = f"{unit}: " + ", ".join(f"{value:.3g} on {dataset}" for dataset, value in figures.items())
         return Verdict(claim, rule, "stated", ours, list(checks))
 
-    ard, few, peak = medians("bright", "ard"), medians("bright", joint), medians("peak", "add")
-    rows, uniform = f"bright rows of {width}", (peak < 10) & (medians("bright", "add") > 0)
+    ard, few, peak = (
+        medians("bright", "ard"),
+        medians("bright", joint),
+        medians("peak", "add", least_bright=1),
+    )
+    rows, uniform = f"bright rows of {width}", peak < 10
     fewer = {
         dataset: results.values("bright", dataset=dataset, recipe=recipe, method="ard")
         - results.values("bright", dataset=dataset, recipe=recipe, method=joint)
@@ -147,7 +152,7 @@ def _claims_under(results: Results, recipe: str) -> list[Verdict]:
         ),
         verdict(
             "ADD's matrix is uniform",
-            "under 10, in a live block",
+            "under 10, in the blocks that are not wholly off",
             peak,
             "largest row over the median row",
             uniform,
@@ -159,7 +164,10 @@ def _claims_under(results: Results, recipe: str) -> list[Verdict]:
 
 
 CAUSES = {
-    "XXX": "",
+    "ARD switches.*code": "On yacht the block is not needed, and ARD switches all of it off.",
+    "ARD switches": "Without a warm-up, the prior switches the whole block off before it has found a use.",
+    "very few": "Without a warm-up, half of yacht's networks lose the whole block.",
+    "fewer rows": "The appendix's ARD-ADD step nearly cancels the pull that shrinks an idle row under ARD.",
 }
 
 
@@ -177,7 +185,10 @@ def _finding(results: Results) -> str:
         .groupby("method")["bright"]
         .median()
     )
-    start = f"With the authors' later code, the median network on {dataset} shows {bright[OWN_STEP]:g} bright rows"
+    start = (
+        f"With the authors' later code, the median network on {dataset} shows {bright[OWN_STEP]:g} "
+        "of its weight rows bright"
+    )
     return f"{start} under ARD-ADD and {bright['ard']:g} under ARD. The appendix's ARD-ADD step gives {bright['ard-add']:g}."
 
 

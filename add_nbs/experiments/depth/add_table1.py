@@ -158,7 +158,7 @@ def _ranking_claims(results: Results, datasets: list[str], recipe: str) -> list[
         by_the_mean("ARD-ADD beats ADD everywhere", "RMSE", "stated", gains),
     ]
 
-# %% ../../../nbs/results/depth/02_add_table1.ipynb #5e664ab6
+# %% ../../../nbs/results/depth/02_add_table1.ipynb #1f751b21
 def _baseline_claim(results: Results, method: str, recipe: str, dataset: str) -> Verdict:
     published = RETUNED_DROPOUT[dataset] if method == "dropout" else PRINTED[dataset][method][0]
     ours = results.values("rmse", dataset=dataset, method=method, recipe=recipe)
@@ -169,7 +169,15 @@ def _baseline_claim(results: Results, method: str, recipe: str, dataset: str) ->
 
 
 CAUSES = {
-    "XXX": "",
+    "(errors|dropout) on boston": (
+        "The printed value may be a mean absolute error, which the authors' later code prints as RMSE."
+    ),
+    "errors on energy": "Without a warm-up, the prior switches units off before they have found a use.",
+    "PBP everywhere$": "Without a warm-up, most fits end in poor optima of the ELBO.",
+    "PBP everywhere, with a warm": "It fails only on boston, whose printed error may be a mean absolute one.",
+    "PBP everywhere": "Boston's printed error may be a mean absolute one, and the fixed noise is too large for yacht.",
+    "ARD-ADD beats": "Under the log-uniform the priors hardly differ, so chance decides their order.",
+    "dropout, at the paper's depth": "Its search is short, and its author's own settings mend that.",
 }
 
 

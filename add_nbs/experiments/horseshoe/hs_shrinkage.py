@@ -99,9 +99,12 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
         "Test log-likelihood": table(lambda d, m: with_error(results.values("ll", dataset=d, **MODELS[m]))),
     }
 
-# %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #0b7ba82a
+# %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #303bb521
 CAUSES = {
-    "XXX": "",
+    "consistently": "Idle units end near zero under every family, and how near depends on the optimiser's noise.",
+    "freed": "The unit ball, and not the structure, is what makes the idle units' means smaller.",
+    "semi-structured": "The tie between weights and scales is hardly learned, so dropping it changes little.",
+    "": "It holds on the four large tables. On the small ones the factorised family's idle units end nearer zero.",
 }
 
 

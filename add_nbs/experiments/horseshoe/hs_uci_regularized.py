@@ -19,7 +19,7 @@ from ..harness.verdicts import Verdict, by_the_mean, explained, plus_minus
 from .controls import SMALL_CAP
 from .fits import horseshoe_fits
 
-# %% ../../../nbs/results/horseshoe/07_hs_uci_regularized.ipynb #de640e49
+# %% ../../../nbs/results/horseshoe/07_hs_uci_regularized.ipynb #b0236b5d
 METHODS = {"regularised": {"method": "regularized-horseshoe"}, "plain": {"method": "horseshoe"}}
 CAPS = {"regularized-horseshoe": "", "small-cap": f"the cap fixed at {SMALL_CAP}"}  # each method's aid
 SMALLER = ("yacht", "boston", "energy", "concrete", "wine")
@@ -36,7 +36,8 @@ def _against_plain(results: Results, method: str) -> Comparison:
 
 
 CAUSES = {
-    "XXX": "",
+    "cap fixed": "A cap that acts helps on some tables and hurts on others, mostly by less than the splits vary.",
+    "": "The learned cap stays near 2, far above every unit's scale, so it never acts.",
 }
 
 

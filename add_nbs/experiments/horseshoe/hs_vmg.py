@@ -111,10 +111,11 @@ HS_VMG = Experiment(
     finding=_finding_vmg,
 )
 
-# %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #1eae4ef0
+# %% ../../../nbs/results/horseshoe/09_hs_vmg.ipynb #2f0f0a23
 AIDS = {"regularized-horseshoe": "", "no-floor": "no floor on its noise"}
 CAUSES = {
-    "XXX": "",
+    "no floor": "With a few dozen rows and no prior on the noise, the horseshoe is too sure or switches off too much.",
+    "": "On energy it switches off units that it needed, and removing the noise prior's floor does not mend that.",
 }
 
 
