@@ -26,7 +26,7 @@ from add_nbs.training.schedules import Schedule, TrainingSet
 from add_nbs.training.simd.lanes import kernel
 from add_nbs.training.train import train
 
-pytestmark = pytest.mark.filterwarnings("ignore::add_nbs.estimator.encoding.DataWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::add_nbs.DataWarning")
 rng = np.random.default_rng(0)
 X = rng.normal(size=(70, 3))
 Y = X[:, 0] - X[:, 1] + 0.1 * rng.normal(size=70)

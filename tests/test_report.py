@@ -17,7 +17,7 @@ from add_nbs.estimator.report.pictures import draw_effect
 from add_nbs.sampling.model import PRIORS
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::UserWarning", "error::RuntimeWarning", "ignore::add_nbs.estimator.encoding.DataWarning"
+    "error::UserWarning", "error::RuntimeWarning", "ignore::add_nbs.DataWarning"
 )
 TINY = {"depth": 2, "width": 8, "members": 1, "steps": 200, "random_state": 0}
 AWKWARD = ["<script>alert(1)</script>", "cost $^{ in $", '面積" onload="x', "{{ 7 * 7 }} المدينة"]

@@ -39,6 +39,21 @@ def test_a_converted_module_opens_and_computes_as_it_did(name, way):
     assert_allclose(nn.kl(net).item(), expected["kl"], rtol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["lstm", "transformer"])
+def test_a_module_that_drew_its_weights_by_hooks_opens_and_computes_as_it_did(name):
+    stored = torch.load(HERE / "converted-hooks" / f"{name}.pt", weights_only=False)
+    net, x = stored["module"], stored["x"]
+    first = (lambda outputs: outputs[0]) if name == "lstm" else (lambda outputs: outputs)
+    with torch.no_grad():
+        with nn.one_draw(net, 0):
+            assert_allclose(first(net(x)), stored["draw"], atol=1e-5)
+        with nn.posterior_mean(net):
+            assert_allclose(first(net(x)), stored["mean"], atol=1e-5)
+        plain = nn.to_plain(net)
+        assert_allclose(first(plain(x)), stored["mean"], atol=1e-5)
+    assert b"add_nbs" not in pickle.dumps(plain)
+
+
 MODELS = sorted(HERE.glob("format-*/*.safetensors"))
 
 
