@@ -24,6 +24,7 @@ from llvmlite import ir
 from numba import from_dtype, njit, types
 from numba.core import cgutils, config
 from numba.core.compiler import Compiler
+from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from ...errors import UserError
@@ -42,9 +43,7 @@ class _UniqueSymbols(Compiler):
 
 # %% ../../../nbs/training/simd/01_lanes.ipynb #76fb4216
 # No checks for division by zero, and no reference counts.
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "pipeline_class": _UniqueSymbols}
-# Python never calls a part, so it needs no code that unpacks Python's objects.
-_PART_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 
 def _refuse_to_interpret(*arguments: Any) -> NoReturn:
@@ -72,7 +71,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. It may not allocate arrays."""
     if config.DISABLE_JIT:
         return _refuse_to_interpret
-    compiled = njit(nogil=True, **_OPTIONS | {"pipeline_class": _Announced})(function)
+    compiled = njit(nogil=True, pipeline_class=_Announced, **_OPTIONS)(function)
     if function.__module__.startswith("add_nbs."):  # a notebook cell has no file to cache beside
         function.__qualname__ += "_" + code_digest(function.__module__)[:10]
         with suppress(RuntimeError):  # numba found no folder that it may write in
@@ -80,14 +79,25 @@ def kernel(function: Callable[..., Any]) -> Any:
     return compiled
 
 
+class _Part(CPUDispatcher):
+    """Compiled when a kernel calls it. From Python it runs as Python, which spares compiling a way in."""
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        options |= _OPTIONS | {"nopython": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+        super().__init__(function, {}, options, _UniqueSymbols)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.py_func(*arguments)
+
+
 def part(function: Callable[..., Any]) -> Any:
     """Make a function callable from kernels."""
-    return njit(**_PART_OPTIONS)(function)
+    return _Part(function)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
     """Like `part`, for a small function that is pasted into the loops that call it."""
-    return njit(forceinline=True, **_PART_OPTIONS)(function)
+    return _Part(function, forceinline=True)
 
 # %% ../../../nbs/training/simd/01_lanes.ipynb #e76e3857
 LANES = 16
