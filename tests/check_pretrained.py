@@ -3,9 +3,11 @@
 It downloads two models, and needs timm and transformers.
 """
 
+import pydoc_data.topics
+
 import timm
 import torch
-from transformers import AutoModel
+from transformers import AutoModel, AutoTokenizer
 
 from add_nbs import nn
 
@@ -48,10 +50,33 @@ def silence_an_encoder_layer(net):
     return "encoder.layer.3", 12
 
 
+def halve_the_layers(encoder, name):
+    """In one call, on sentences of Python's manual. Its token embeddings must stay close on other sentences."""
+    sentences = sorted({*" ".join(" ".join(pydoc_data.topics.topics.values()).split()).split(". ")})
+    words = AutoTokenizer.from_pretrained(name)(sentences, padding=True, truncation=True, max_length=16)
+    parts = torch.randperm(len(sentences)).split(16)
+    inputs = [
+        {key: torch.tensor([rows[i] for i in part]) for key, rows in words.items()} for part in parts[:104]
+    ]
+    with torch.no_grad():
+        batches = [(x, encoder(**x).last_hidden_state) for x in inputs]
+
+    def loss(outputs, targets):
+        return 1 - torch.cosine_similarity(outputs.last_hidden_state, targets, -1).mean()
+
+    whole, layers = size(encoder), size(encoder.encoder)
+    small = nn.shrink(encoder, batches[4:], loss, keep=1 - layers / 2 / whole, steps=200)
+    with torch.no_grad():
+        likeness = 1 - sum(loss(small(**x), y) for x, y in batches[:4]) / 4
+    print(f"{size(small.encoder) / layers:.0%} of the layers' weights stay, at a cosine of {likeness:.2f}")
+    assert 0.4 <= size(small.encoder) / layers <= 0.5 and likeness > 0.9
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     images, words = torch.randn(8, 3, 64, 64), {"input_ids": torch.randint(1000, 20_000, (8, 12))}
     resnet = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True)
     check("resnet18", resnet, images, lambda net: net(images), silence_a_basic_block)
-    encoder = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    encoder = AutoModel.from_pretrained(name := "sentence-transformers/all-MiniLM-L6-v2")
     check("MiniLM", encoder, words, lambda net: net(**words).last_hidden_state, silence_an_encoder_layer)
+    halve_the_layers(encoder, name)

@@ -28,7 +28,7 @@ MAY_IMPORT = {
     "nn": {"converted"},
     "estimator": METHOD | {"compact", "sampling", "tables"},
     "commands": {"data", "estimator", "tables", "training"},
-    "experiments": METHOD | {"data", "baselines", "sampling", "compact", "estimator", "tables", "nn"},
+    "experiments": METHOD | {"data", "baselines", "sampling", "compact", "estimator", "tables", "converted"},
     "cli": {"commands", "estimator", "experiments"},
 }
 

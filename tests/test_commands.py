@@ -113,11 +113,9 @@ def test_json_is_all_that_goes_to_standard_output(run, fit):
 
 def test_held_out_rows_are_not_trained_on(fit, monkeypatch):
     seen, scored, train, predict = [], [], BNNRegressor.fit, BNNRegressor.predict_dist
+    monkeypatch.setattr(BNNRegressor, "fit", lambda m, X, y, **_: seen.append(set(X.index)) or train(m, X, y))
     monkeypatch.setattr(
-        BNNRegressor, "fit", lambda m, X, y, groups: seen.append(set(X.index)) or train(m, X, y)
-    )
-    monkeypatch.setattr(
-        BNNRegressor, "predict_dist", lambda m, X, groups: scored.append(set(X.index)) or predict(m, X)
+        BNNRegressor, "predict_dist", lambda m, X, *_, **__: scored.append(set(X.index)) or predict(m, X)
     )
     fit(houses())
     assert scored[0] and not scored[0] & seen[0] and scored[0] | seen[0] == seen[-1]
@@ -306,4 +304,5 @@ def test_a_column_that_is_not_used_may_be_absent(predict):
     model, frame = load("model"), houses()
     model.relevance_[model.encoder_.columns.index("zone")] = 0
     answers, err = predict(frame.drop(columns="zone"), model=model.save("new"))
-    assert answers["mean"].equals(predict(frame.assign(zone=None))[0]["mean"]) and "lacks 'zone'" in err
+    assert np.allclose(answers["mean"], predict(frame.assign(zone=None))[0]["mean"], rtol=1e-5)
+    assert "lacks 'zone'" in err

@@ -98,7 +98,7 @@ def test_errors_of_formulas_are_named_and_a_stray_cell_is_refused(tmp_path):
     )
     book.active["ZZ900000"] = "x"
     book.save(path)
-    with pytest.raises(DataError, match="as far as ZZ900000"):
+    with pytest.raises(DataError, match="as far as row 900,000 and column 702"):
         read_table(path)
 
 

@@ -344,7 +344,8 @@ def test_new_and_missing_cells_are_each_reported_once(kind):
     assert all(np.isfinite(answer).all() for answer in answers(model, new))
     with warnings.catch_warnings(record=True, action="always") as said:
         model.predict(new)
-    assert [(w.message.topic, w.message.cells) for w in said] == [
+    (warning,) = said
+    assert [(part.topic, part.cells) for part in warning.message.parts] == [
         (("town", "unseen"), 3),
         (("area", "missing"), 2),
     ]

@@ -66,7 +66,7 @@ def run_python(code, cwd=None, **variables):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
 def test_closures_and_layouts_that_other_processes_cached_stay_apart(tmp_path):
     (tmp_path / "kernels.py").write_text(KERNELS)
-    run = run_python(FORKS, tmp_path, NUMBA_CACHE_DIR=str(tmp_path / "cache"), NUMBA_OPT="0")
+    run = run_python(FORKS, tmp_path, NUMBA_CACHE_DIR=str(tmp_path / "cache"), NUMBA_OPT="1")
     assert run.stdout.split() == ["15", "20", "18", "2"], run.stderr
 
 

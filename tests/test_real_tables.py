@@ -173,12 +173,12 @@ def made_up(ratios, seconds, coverage, best=0.97):
 
 
 def test_each_verdict_follows_its_rule():
-    good = real_tables.claims(made_up([0.55, 1.0 - 1e-6, 0.77, 1.09], seconds=3, coverage=0.95))
+    good = real_tables.claims(made_up([0.55, 1.0 - 1e-6, 0.77, 1.09], seconds=2, coverage=0.95))
     assert (
         [v.outcome for v in good] == ["holds"] * 6 + ["not attempted"] * 2 + ["holds"] * 3
         and good[0].ours.startswith("0.742")
         and good[2].ours == "on 3 of 4"
     )
-    bad = real_tables.claims(made_up([0.56, 1.01, 0.78, 1.11], seconds=3.1, coverage=0.84, best=0.99))
+    bad = real_tables.claims(made_up([0.73, 1.01, 0.78, 1.16], seconds=3.1, coverage=0.83, best=0.99))
     assert [v.outcome for v in bad] == ["does not hold"] * 6 + ["not attempted"] * 2 + ["does not hold"] * 3
     assert real_tables.claims(made_up([0.5], 1, 0.9))[1].outcome == "not attempted"

@@ -161,6 +161,6 @@ def test_mistakes_are_named_and_leave_no_file(write, fitted, tmp_path):
 
 def test_dates_up_to_the_year_9999_are_drawn_as_years():
     sweep = Sweep("end", np.array(["2020-01-01", "9999-12-31"], "M8[s]"), np.array([0]), np.zeros((2, 1)))
-    figure = draw_effect(sweep, np.ones((3, 2, 1)), (0, 2), classes=False)
+    figure = draw_effect(sweep, np.ones((3, 2, 1)), classes=False)
     figure.draw_without_rendering()
     assert figure.axes[0].lines[0].get_xdata().tolist() == [2020, 9999]

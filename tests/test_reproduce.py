@@ -131,7 +131,7 @@ def test_only_the_quick_profile_substitutes_data(tmp_path, capsys):
         ({}, ["--profile", "slow"], "no profile 'slow'"),
         ({}, ["--settings", "absent.ini"], "Cannot read the settings"),
         ({"add.splits": "many"}, [], "add.splits in [quick] must be one whole number"),
-        ({"add.recipes": "best"}, [], "choose from as-written"),
+        ({"add.recipes": "best"}, [], "choose from warm-up, as-written"),
         ({"add.datasets": "yatch"}, [], "yatch"),
     ],
 )

@@ -159,9 +159,8 @@ def test_wild_values_and_a_handful_of_rows_are_doubted():
             np.where(here, 50_000, Y),
             np.arange(100) > 5,
         )
-    assert "the target is 50000 in row 40" in str(said[0].message) and "'b' is -999 in row 41" in str(
-        said[1].message
-    )
+    target, column = str(said.pop().message).split("\n")
+    assert "the target is 50000 in row 40" in target and "'b' is -999 in row 41" in column and not said
     with warnings.catch_warnings(action="error"):
         assert (
             short().fit(X, np.where(here, 50_000, Y), ~here).doubts_

@@ -129,9 +129,9 @@ def test_a_warning_comes_once_and_names_its_target_if_it_has_one():
         1,
     ]
     [far] = [warning.message for warning in caught if "Far from" in str(warning.message)]
-    assert isinstance(far, DataWarning) and re.match("Target 'wear': .* row 9", str(far))
+    assert isinstance(far, DataWarning) and (line := re.search("^Target 'wear': .* row 9.*", str(far), re.M))
     assert {warning.filename for warning in caught if warning.message is far} == {__file__}
-    assert str(far) in model.doubts_ and model.summary().count("often too narrow") == 1
+    assert line[0] in model.doubts_ and model.summary().count("often too narrow") == 1
 
 
 def test_fits_in_two_threads_name_their_own_targets_and_leave_the_warnings_machinery_alone(monkeypatch):

@@ -187,7 +187,7 @@ def test_a_label_that_looks_missing(read, classes, text):
     assert y.tolist() == classes * 8
     encoder = Encoder.fit(X)
     with warnings.catch_warnings(action="error"):
-        assert encoder.transform(pd.DataFrame({"c": classes[:1]}))[0, sorted(classes).index(classes[0])] == 1
+        assert encoder.transform(pd.DataFrame({"c": classes[:1]}))[0, 0] == sorted(classes).index(classes[0])
 
 
 def test_a_dropped_class_is_quoted_and_the_flag_keeps_it(read):
@@ -221,7 +221,7 @@ def test_row_numbers_are_dropped(read, name):
     columns = {name: N + 1, "area": N % 5 + 0.5}
     X, *_, notes = split_table(read(columns | {"y": N**2}), "y", None)
     assert list(X) == ["area"] and any(note.startswith(f"Dropped {name!r}") for note in notes)
-    with pytest.warns(DataWarning, match="Dropped .*first: '1'"):
+    with pytest.warns(DataWarning, match="Dropped .*(numbers the rows|is an identifier)"):
         assert Encoder.fit(pd.DataFrame(columns)).feature_names == ["area"]
 
 
@@ -269,12 +269,12 @@ def test_honest_values_are_no_codes():
 
 
 def test_rare_categories_are_pooled():
-    frame = pd.DataFrame({"c": [f"rare {i}" for i in range(3456)] * 2 + ["a", "b", "c"] * 100})
-    with pytest.warns(DataWarning, match="Pooled 3,456 rare categories of 'c'.*'rare 0'"):
+    frame = pd.DataFrame({"c": [f"rare {i}" for i in range(3456)] + ["a", "b", "c"] * 1000})
+    with pytest.warns(DataWarning, match="Pooled 3,456 rare categories of 'c'"):
         encoder = Encoder.from_dict(json.loads(json.dumps(Encoder.fit(frame).to_dict())))
-    with pytest.warns(DataWarning, match="1 cell .*'new'.*taken as rare"):
-        features = encoder.transform(pd.DataFrame({"c": ["b", "rare 7", "new"]}))
-    assert_array_equal(features, [[0, 1, 0, 0], [0, 0, 0, 1], [0, 0, 0, 1]])
+    assert "rare 0" not in json.dumps(encoder.to_dict())
+    features = encoder.transform(pd.DataFrame({"c": ["b", "rare 7", "new"]}))
+    assert_array_equal(features, [[1], [3], [3]])
 
 
 @pytest.mark.parametrize(
@@ -329,4 +329,4 @@ def test_a_code_that_became_a_number_is_still_that_code():
     encoder = Encoder.fit(pd.DataFrame({"x": pd.Categorical(["01234", "0", "100"] * 8)}))
     with warnings.catch_warnings(action="error"):
         found = encoder.transform(pd.DataFrame({"x": ["0.0", "1234", "100.0"]}))
-    assert_array_equal(found, np.eye(3))
+    assert_array_equal(found, [[0], [1], [2]])

@@ -280,7 +280,7 @@ def test_pieces_join_up_and_rows_keep_their_numbers(read, monkeypatch):
         (gzip.compress(b"x,y\n1,2\n", mtime=0)[:-9], "damaged"),
         (b"\xd0\xcf\x11\xe0" + bytes(99), "save it as .xlsx"),
         (b"PK\x03\x04 cut short", "damaged"),
-        (b"PAR1 cut short", "damaged"),
+        (b"PAR1\x15 cut short", "damaged"),
         (bytes(range(256)) * 9, "not text"),
         (b",".join(b"c%d" % i for i in range(5001)) + b"\n", "limit is 5,000"),
     ],

@@ -61,13 +61,13 @@ def _has_hole(z: np.ndarray) -> bool:
     return len(gaps) > 2 and gaps[-1] > max(HOLE, 2.5 * gaps[-max(3, len(gaps) // 10)])
 
 
-def _knots(z: np.ndarray, ramps: int) -> np.ndarray:
+def _knots(z: np.ndarray, ramps: int, classifies: bool) -> np.ndarray:
     values, counts = np.unique(z, return_counts=True)
     counts = np.minimum(counts, max(1, (len(z) - counts.max()) / ramps))
     knots = np.unique(
         np.quantile(values, np.linspace(0, 1, ramps + 1), weights=counts, method="inverted_cdf")
     )
-    return knots if len(knots) > 2 and not _has_hole(z) else knots[:0]
+    return knots if len(knots) > 2 and (classifies or not _has_hole(z)) else knots[:0]
 
 # %% ../../nbs/estimator/02_features.ipynb #d7fd111f
 FARTHEST = 1e4
@@ -181,7 +181,9 @@ def ramps_allowed(n_rows: int, n_columns: int) -> int:
     return each if each >= 3 else 0
 
 
-def added_inputs(columns: Iterable[np.ndarray], wild: np.ndarray, ramps: int = 0) -> dict[str, Any]:
+def added_inputs(
+    columns: Iterable[np.ndarray], wild: np.ndarray, ramps: int = 0, classifies: bool = False
+) -> dict[str, Any]:
     """The `Features` tables for standardised `columns`. Those marked as `wild` were clipped to their tame range."""
     fences, logs, knots = [], [], []
     for j, z in enumerate(columns):
@@ -190,5 +192,5 @@ def added_inputs(columns: Iterable[np.ndarray], wild: np.ndarray, ramps: int = 0
         if view:
             values = np.arcsinh((z - view[0]) / view[1])
             logs.append((j, *view, values.mean(), values.std()))
-        knots += [(j, knot) for knot in (_knots(z, ramps) if ramps else ())]
+        knots += [(j, knot) for knot in (_knots(z, ramps, classifies) if ramps else ())]
     return {"fences": np.transpose(fences), "logs": logs, "knots": knots}

@@ -291,7 +291,9 @@ def fit_target(
     rng, levels = np.random.default_rng(seed), reader._levels()
     if rows.groups:
         levels[len(columns)] = len(rows.groups)
-    features = learn_features(x, weights, sampled, levels, groups=bool(rows.groups))
+    features = learn_features(
+        x, weights, sampled, levels, bool(rows.groups), isinstance(likelihood, Categorical)
+    )
     order, left_out = _split(rows, rng)
     kept, out = np.split(order, [len(order) - (len(left_out.y) if left_out else 0)])
     data = training_set(features, likelihood, x, rows.y, weights, order, rows.extents)

@@ -6,6 +6,8 @@
 __all__ = ['MOST_COLUMNS', 'remark', 'warn_of_cells', 'joined', 'one_warning', 'merged']
 
 # %% ../../nbs/estimator/39_remarks.ipynb #69dbd4bf
+import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,11 +23,18 @@ _KEPT: ContextVar[list[DataWarning] | None] = ContextVar("remarks", default=None
 MOST_COLUMNS = 5  # that one warning speaks of
 
 
+def _warn_the_caller(warning: DataWarning) -> None:
+    """Warn in the name of the first line of the stack that is not this package's."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    outside = (n for n, name in enumerate(callers, 1) if name.split(".")[0] not in ("add_nbs", "contextlib"))
+    warnings.warn(warning, stacklevel=next(outside, 1))
+
+
 def remark(warning: str | DataWarning) -> None:
     """Warn, or within `one_warning` keep the warning for the end."""
     warning = DataWarning(warning) if isinstance(warning, str) else warning
     if (kept := _KEPT.get()) is None:
-        warnings.warn(warning, stacklevel=4)
+        _warn_the_caller(warning)
     else:
         kept.append(warning)
 
@@ -62,7 +71,7 @@ def one_warning() -> Iterator[None]:
     finally:
         _KEPT.reset(token)
     if kept:
-        warnings.warn(joined(kept), stacklevel=4)
+        _warn_the_caller(joined(kept))
 
 # %% ../../nbs/estimator/39_remarks.ipynb #9d404d09
 def merged(caught: list[warnings.WarningMessage]) -> list[Any]:

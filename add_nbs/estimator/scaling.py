@@ -55,6 +55,7 @@ def learn_features(
     ramps: bool,
     levels: Mapping[int, int] | None = None,
     groups: bool = False,
+    classifies: bool = False,
 ) -> Features:
     """The scaling and the added inputs that suit these raw rows.
 
@@ -77,7 +78,7 @@ def learn_features(
         (np.r_[x[::every, j].clip(*ends), ends if every > 1 else []].astype(float) - m) / s
         for j, ends, m, s in zip(numbers, ranges, mean, scale, strict=True)
     )
-    added = added_inputs(columns, wild, ramps * ramps_allowed(len(x), varied))
+    added = added_inputs(columns, wild, ramps * ramps_allowed(len(x), varied), classifies)
     return Features(mean, scale, **added, categories=categories, groups=groups)
 
 # %% ../../nbs/estimator/03_scaling.ipynb #d329230d

@@ -48,12 +48,14 @@ class Course:
         """Whether the table is small enough for steps on all its rows."""
         return len(self.sampler.data) <= MOST_EXACT_ROWS
 
-    def go(self, work: float, draws: int = 0, on_batches: bool = False) -> np.ndarray:
+    def go(self, work: float, draws: int = 0, on_batches: bool = False, anew: bool = False) -> np.ndarray:
         """Do about so much work, and return the draws: (chains, draws, weights)."""
         exact, batch = self.exact and not on_batches, self.sampler.stepping.batch_size
         cost = max(1, (self.rows + STEP_OVERHEAD) / (batch + STEP_OVERHEAD)) if exact else 1
         self.work += work
-        return self.sampler.advance(Stage(max(1, round(work / cost)), draws, exact, self.rows, self.power))
+        return self.sampler.advance(
+            Stage(max(1, round(work / cost)), draws, exact, self.rows, self.power, anew)
+        )
 
     def fork(self, power: float) -> "Course":
         """A course that goes on from here at another power."""
@@ -134,10 +136,10 @@ def steer(
     as_long_again = course.work * (2 if course.exact else 1)
     work = max(pace.least, as_long_again if pace.total is None else pace.total - course.work)
     course.rows = n_rows
-    settling = (
-        2 * SETTLING if left_out and left_out.new_groups else SETTLING
-    )  # whose effects are yet to be learned
-    course.go(settling * work)
-    theta = course.go((1 - settling) * work, draws)
+    if left_out and left_out.new_groups:  # until their effects are found, their rows would pass for outliers
+        course.go(SETTLING * work, on_batches=True, anew=True)
+        work *= 1 - SETTLING
+    course.go(SETTLING * work)
+    theta = course.go((1 - SETTLING) * work, draws)
     course.sampler.warn_of_losses()
     return theta, course, unseen

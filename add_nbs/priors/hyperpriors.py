@@ -14,8 +14,6 @@ from numbers import Real
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ..errors import UserError, require_positive
 
@@ -31,9 +29,14 @@ def _log(x: Values) -> Values:
     return x.log() if hasattr(x, "log") else np.log(x)
 
 # %% ../../nbs/depth/01_hyperpriors.ipynb #a9797913
-def numerical_update(log_density: Callable[[Tensor], Values], M: Tensor, D: Values) -> Tensor:
+def numerical_update(log_density: Callable[[Values], Values], M: Values, D: Values) -> Values:
     """The root of the ELBO's slope at its highest peak, for each of `M`, among variances from e^-50 to e^30."""
-    M, D = M.detach().double()[..., None], D[..., None] if isinstance(D, Tensor) else D
+    import torch  # the closed forms do without it
+
+    if not isinstance(M, torch.Tensor):
+        tensors = torch.tensor(M + np.zeros(np.shape(D))), torch.tensor(D)
+        return numerical_update(log_density, *tensors).numpy()[()]
+    given, M, D = M, M.detach().double()[..., None], D[..., None] if isinstance(D, torch.Tensor) else D
     offsets = torch.linspace(-1, 1, 81, dtype=M.dtype, device=M.device)
     centre, reach = torch.full_like(M, -10.0), 40.0  # of the grid of log variances
     for _ in range(3):
@@ -43,7 +46,7 @@ def numerical_update(log_density: Callable[[Tensor], Values], M: Tensor, D: Valu
         centre, reach = logs.gather(-1, best), reach / 40
     before, after = (J.diff().gather(-1, place) for place in (best - 1, best))
     secant = (before / (before - after) - 0.5).nan_to_num(0).clamp(-1, 1)
-    return (centre + reach * secant).exp()[..., 0]
+    return (centre + reach * secant).exp()[..., 0].to(given)
 
 # %% ../../nbs/depth/01_hyperpriors.ipynb #fd6478c8
 class HyperPrior(ABC):
@@ -80,9 +83,7 @@ class HyperPrior(ABC):
         """The hyper-prior's term in the ELBO, elementwise, for variances above zero."""
 
     def _maximiser(self, M: Values, D: Values) -> Values:
-        if isinstance(M, Tensor):
-            return numerical_update(self.log_density, M, D).to(M)
-        return self._maximiser(torch.tensor(M + np.zeros(np.shape(D))), torch.tensor(D)).numpy()[()]
+        return numerical_update(self.log_density, M, D)
 
 # %% ../../nbs/depth/01_hyperpriors.ipynb #2c6dc176
 def _require_positive_parameters(hyperprior: HyperPrior) -> None:

@@ -57,6 +57,7 @@ class Stage(NamedTuple):
     exact: bool = False  # whether each step reads all rows, and not a minibatch
     rows: int | None = None  # read only so many of the first rows
     power: float = 1.0  # of the likelihood
+    anew: bool = False  # whether a search begins again, with the noise pinned to its first shape
 
 
 def _split(total: int, parts: int) -> np.ndarray:
@@ -173,6 +174,11 @@ class Run:
         if net.direct and self.model.likelihood.locates:
             direct = net.matrices(torch.from_numpy(self.chains.theta)).direct.numpy()
             direct[:, : net.n_in, 0] = _ridge_slopes(self.data, self.rows, net.n_in)
+
+    def pin_the_noise(self) -> None:
+        """Pull the noise back to one plain shape, until it is freed."""
+        self.first_frozen = self.model.groups[2]
+        self.chains.values[:, self.first_frozen :] = FROZEN_PRECISION
 
     def free_the_noise(self) -> None:
         """Let the noise vary, and take a shape of its own."""
@@ -299,5 +305,7 @@ def on_all_rows(run: Run, steps: int, draws: int) -> list[np.ndarray]:
 def advance(run: Run, stage: Stage) -> np.ndarray:
     """Take `run` through a stage. The result is its draws, or else its last weights: (chains, draws, weights)."""
     with np.errstate(all="ignore"):
+        if stage.anew:
+            run.pin_the_noise()
         run.aim(stage.rows or len(run.data), stage.power)
         return np.stack((on_all_rows if stage.exact else on_batches)(run, stage.steps, stage.draws), 1)

@@ -22,7 +22,7 @@ JOBS = {
     "Use what a fit returns": "add_nbs: PredictiveDistribution; add_nbs.estimator.compact: CompactNetwork",
     "Catch what goes wrong": "add_nbs: DataError DataWarning",
     "Shrink a torch module of your own": "add_nbs.nn: " + " ".join(add_nbs.nn.__all__),
-    "Train the papers' networks": "add_nbs: BayesResNet HorseshoeNet InverseGamma HalfCauchy LogUniform; "
+    "Train the papers' networks": "add_nbs: BayesResNet HorseshoeNet HyperPrior InverseGamma HalfCauchy LogUniform; "
     "add_nbs.training.train: train; add_nbs.training.schedules: TrainingSet Schedule; add_nbs.networks.likelihoods: "
     + " ".join(name for name in likelihoods.__all__ if inspect.isclass(getattr(likelihoods, name))),
     "Run the benchmark": "add_nbs: load_uci standard_splits",

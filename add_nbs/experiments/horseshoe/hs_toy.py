@@ -177,7 +177,10 @@ COMPARISONS = [
     ),
 ]
 CAUSES = {
-    "XXX": "",
+    "single start|unit ball helps": "With 20 rows both switch off every unit, and elsewhere the gain is small.",
+    "semi-structured": "They differ only by a correlation of weights and scales, which is learned as near zero.",
+    "floor": "The floor only widens the band a little, and the draws of the data differ by more.",
+    "from -9": "From this start the layer's scale never falls under the rule's threshold.",
 }
 
 

@@ -70,7 +70,9 @@ def draw(results: Results) -> Figure:
 
 
 def _finding(results: Results) -> str:
-    verdict = claims(results)[0]
+    if not (verdicts := claims(results)):
+        return "The talk's claim is about small tables, and none has run."
+    verdict = verdicts[0]
     wins = f"{sum(verdict.checks)} of the {len(verdict.checks)} smallest tables (the top rows)"
     clear = f"{sum(verdict.clear) or 'None'} of those gains reach two standard errors."
     return f"Regularising the horseshoe lowers the mean RMSE on {wins}. {clear}"
