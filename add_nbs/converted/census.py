@@ -133,14 +133,6 @@ class Census:
                 masks[layer][places[~kept[channels]]] = True
         return masks
 
-    def branch_signals(self) -> dict[str, float]:
-        """For each branch, the mean signal of a weight in its weakest layer."""
-        found = dict.fromkeys(self.branches, math.inf)
-        for name, layer in bayes_layers(self.net).items():
-            if (branch := self._branch_of(name)) is not None:
-                found[branch] = min(found[branch], float(input_signals(layer).sum()) / layer.weight.numel())
-        return found
-
     def size(self, choice: Choice) -> float:
         """About how many parameters the plain network has under a choice."""
         shares = defaultdict[str, float](lambda: 1.0)  # of each module's or parameter's numbers
@@ -159,14 +151,19 @@ class Census:
         stubs = sum(self.stubs[name] for name in choice.gone)
         return stubs + sum(size * shares[name] for name, size in self.sizes.items() if name not in gone)
 
-    def unit_costs(self, gone: set[str]) -> list[float]:
-        """For each group, the parameters that one of its units saves once these branches are `gone`, and at least 1."""
-        whole = [torch.ones(len(group.units), dtype=torch.bool) for group in self.groups]
-        full = self.size(Choice(whole, gone))
-        return [
-            max(1, full - self.size(Choice([*whole[:i], torch.arange(len(mask)) > 0, *whole[i + 1 :]], gone)))
-            for i, mask in enumerate(whole)
-        ]
+    def one_of_each(self, gone: set[str]) -> Choice:
+        """The smallest choice that keeps the other branches: one unit of each group."""
+        return Choice([torch.arange(len(group.units)) == 0 for group in self.groups], gone)
+
+    def all_of_each(self, gone: set[str]) -> Choice:
+        """The largest choice without these branches."""
+        return Choice([torch.ones(len(group.units), dtype=torch.bool) for group in self.groups], gone)
+
+    def without(self, net: nn.Module, gone: set[str], x: Any) -> nn.Module:
+        """`net`, with the mean output of each of these branches in its place."""
+        for name in reversed(self.branches):
+            net = without_branch(net, name, x) if name in gone else net
+        return net
 
     @torch.no_grad()
     def carry_out(self, choice: Choice, x: Any) -> nn.Module:
@@ -174,6 +171,4 @@ class Census:
         each = zip(self.groups, choice.units, strict=True)
         dead = [(group.cuts, group.units[~units].flatten()) for group, units in each if not units.all()]
         net = _without_channels(self.net, dead, _traffic(self.net, x))
-        for name in reversed(self.branches):
-            net = without_branch(net, name, x) if name in choice.gone else net
-        return to_plain(net)
+        return to_plain(self.without(net, choice.gone, x))
