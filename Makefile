@@ -9,7 +9,7 @@ run: setup  # every table and figure, in small
 	$(BIN)/add-nbs reproduce --profile quick
 
 test: setup  # pytest runs every notebook too
-	$(MAKE) --no-print-directory -j 2 kernels lint sync
+	$(MAKE) --no-print-directory -j 2 kernels mutations lint sync
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-gpu: setup  # fails without a CUDA device

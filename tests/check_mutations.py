@@ -36,7 +36,7 @@ MISTAKES = {
     ],
     "networks.likelihoods": [
         ("a + n_rows / 2", "a + n_rows"),
-        ("self.b * torch.exp(-rho)", "torch.exp(-rho) / self.b"),
+        ("self.b * torch.exp(-self.log_variance)", "torch.exp(-self.log_variance) / self.b"),
     ],
     "converted.input_scales": [("torch.cat(Ms) / torch.cat(lams)", "torch.cat(Ms) * torch.cat(lams)")],
     "compact.imitation": [

@@ -81,6 +81,8 @@ def test_a_model_file_opens_and_predicts_as_it_did(path, tmp_path):
             assert_allclose(getattr(dist, name)(expected["at"]), expected[name], atol=1e-3)
         x = torch.tensor(model.encoder_.transform(rows))
         assert_allclose(model.to_torch()(x), expected["mean"], atol=1e-5 * unit, rtol=1e-4)
+    if "exposure" in expected:
+        assert_allclose(model.predict(rows, exposure=expected["exposure"]), expected["counts"], rtol=1e-4)
     if "compact" in expected:
         small = model.compact()
         assert_allclose(getattr(small, method.replace("_interval", ""))(rows), expected["compact"], atol=1e-6)

@@ -119,7 +119,7 @@ def claims(results: Results) -> list[Verdict]:
         rise = f"RMSE changes by {change.min():+.1f}% to {change.max():+.1f}%"
         verdicts += [
             Verdict(
-                "The rule leaves a far smaller network",
+                "The rule leaves a far smaller network" + ("" if aid else " from the authors' start"),
                 "at most 50% kept",
                 "stated",
                 size,
