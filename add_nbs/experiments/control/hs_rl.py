@@ -166,7 +166,7 @@ def claims(results: Results) -> list[Verdict]:
             [clearly_positive(s - sampled) for s in shapes],
         )
         verdicts.append(Verdict(claim, "a clearly lower test RMSE", None, f"RMSE {ours}", checks))
-    return explained(verdicts, {"the map": CAUSE})
+    return explained(verdicts, {"map, the horseshoe": CAUSE})
 
 
 def _finding(results: Results) -> str:

@@ -271,7 +271,7 @@ def _finding(results: Results) -> str:
         f"{found['speed'].min():.1f} to {found['speed'].max():.1f}",
     )
     return (
-        f"Against the better of two pruning methods, nn.shrink's accuracy is {lead} "
+        f"Against the better of two pruning methods, nn.shrink's accuracy differs by {lead} "
         f"points, and it predicts {speed} times as fast."
     )
 
