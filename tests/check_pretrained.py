@@ -65,7 +65,7 @@ def halve_the_layers(encoder, name):
         return 1 - torch.cosine_similarity(outputs.last_hidden_state, targets, -1).mean()
 
     whole, layers = size(encoder), size(encoder.encoder)
-    small = nn.shrink(encoder, batches[4:], loss, keep=1 - layers / 2 / whole, steps=600)
+    small = nn.shrink(encoder, batches[4:], loss, keep=1 - layers / 2 / whole)
     with torch.no_grad():
         likeness = 1 - sum(loss(small(**x), y) for x, y in batches[:4]) / 4
     print(f"{size(small.encoder) / layers:.0%} of the layers' weights stay, at a cosine of {likeness:.2f}")

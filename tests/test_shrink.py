@@ -95,6 +95,29 @@ def test_the_result_is_plain_fills_its_budget_and_the_original_is_untouched(buil
     assert f"Kept {n_parameters(small):,} of {n_parameters(net):,}" in capsys.readouterr().err
 
 
+class SplitAttention(tn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.proj = tn.Linear(4, 12), tn.Linear(4, 4)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).split(4, -1)
+        return self.proj(tn.functional.scaled_dot_product_attention(q, k, v))
+
+
+def test_an_attention_that_splits_by_its_width_can_go_whole():
+    block = Residual(SplitAttention())
+    block.f, x = block.f[0], torch.randn(9, 4)
+    small = nn.without_branch(nn.bayesify(tn.Sequential(block, tn.Linear(4, 1)), "add"), "0.f", x)
+    assert n_parameters(nn.to_plain(small)) == 4 + 5
+
+
+def test_the_account_counts_the_outputs_of_a_transposed_convolution(capsys):
+    net = tn.Sequential(tn.ConvTranspose1d(3, 20, 2), tn.ReLU(), tn.Conv1d(20, 1, 1))
+    small = nn.shrink(net, [(torch.randn(8, 3, 4), torch.randn(8, 1, 5))], mse_loss, keep=0.5, steps=10)
+    assert f"Outputs: 0 20 to {small[0].out_channels}." in capsys.readouterr().err
+
+
 def test_a_seed_fixes_the_result():
     net, batches = mlp(), pairs()
     one, same, other = (nn.shrink(net, batches, mse_loss, 0.5, 20, seed, verbose=False) for seed in (0, 0, 1))
@@ -104,9 +127,12 @@ def test_a_seed_fixes_the_result():
 @pytest.mark.parametrize(
     "change, error, message",
     [
-        (dict(keep=0.01), UserError, "cannot be met: at least 7"),
+        (dict(keep=0.01), UserError, "cannot be met: at least 8%"),
         (dict(keep=25), UserError, "between 0 and 1"),
         (dict(batches=iter(pairs())), UserError, "ran out"),
+        (dict(learning_rate=-0.01), UserError, "learning_rate"),
+        (dict(batches=[(torch.full((8, 4), torch.nan), torch.ones(8, 1))]), DivergenceError, "NaN"),
+        (dict(loss=lambda a, b: mse_loss(a, b).detach()), UserError, "no gradient"),
         (dict(batches=[]), UserError, "is empty"),
         (dict(batches=[torch.ones(3, 4)]), UserError, "must be a pair"),
         (dict(loss=lambda a, b: (a - b).square()), UserError, r"one number.*shape \(32, 1\)"),
@@ -119,7 +145,7 @@ def test_a_mistake_is_named(change, error, message):
         nn.shrink(mlp(), **dict(batches=pairs(), loss=mse_loss, keep=0.5, steps=20, verbose=False) | change)
 
 
-@pytest.mark.parametrize("calls", [0, 5, 15])  # before, during and after the steering
+@pytest.mark.parametrize("calls", [0, 8, 19])  # before, during and after the steering
 def test_ctrl_c_leaves_the_module_whole(calls):
     net, count = mlp(), itertools.count()
     before = copy.deepcopy(net.state_dict())

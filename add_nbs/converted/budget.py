@@ -13,18 +13,18 @@ import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
-from statistics import median_low
+from statistics import fmean, median_low
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .census import Census, Choice, n_parameters
-from .conversion import _copy_of, bayesify
+from .census import Census, Choice, Group, n_parameters
+from .conversion import _copy_of, bayes_layers, bayesify
 from .loops import em_step
 from .plain import to_plain
-from ..errors import DivergenceError, UserError, require_count
+from ..errors import DivergenceError, UserError, require_count, require_positive
 from ..training.progress import progress_bar
 
 # %% ../../nbs/converted/11_budget.ipynb #772558f3
@@ -63,11 +63,11 @@ def _run(net: nn.Module, inputs: Any) -> Any:
 
 def _checked(value: Any) -> Tensor:
     """The value of the user's loss, if it is one finite number that has a gradient."""
-    if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
+    if not isinstance(value, Tensor) or value.numel() != 1:
         got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-        raise UserError(
-            f"loss must return one number with a gradient, such as a batch's mean. It gave {got}."
-        )
+        raise UserError(f"loss must return one number as a tensor, such as a batch's mean. It gave {got}.")
+    if torch.is_grad_enabled() and not value.requires_grad:
+        raise UserError("The loss has no gradient. Compute it from the outputs, with no detach.")
     if not value.isfinite():
         raise DivergenceError(
             "The loss is NaN or infinite. Look for such values in the batches, or give a lower learning_rate. "
@@ -116,21 +116,22 @@ TRIAL_BATCHES = 4
 
 
 @torch.no_grad()
+def _mean_loss(net: nn.Module, batches: list[Any], loss: Loss) -> float:
+    return fmean(float(_checked(loss(_run(net.eval(), inputs), targets))) for inputs, targets in batches)
+
+
+@torch.no_grad()
 def least_missed(census: Census, spare: list[str], gone: set[str], stream: Iterator[Any], loss: Loss) -> str:
     """Of the `spare` branches, the one that does least for each of its parameters, once the others are `gone`."""
     batches = list(itertools.islice(stream, TRIAL_BATCHES))
     x = batches[0][0]
 
-    def misfit(net: nn.Module) -> float:
-        plain = to_plain(net).eval()
-        return sum(float(loss(_run(plain, inputs), targets)) for inputs, targets in batches)
-
     def worth(branch: str) -> float:
-        rise = misfit(census.without(left, {branch}, x)) - now
+        rise = _mean_loss(to_plain(census.without(left, {branch}, x)), batches, loss) - now
         return rise / max(1, sum(census.sizes[name] for name in census.branches[branch]))
 
     left = census.without(census.net, gone, x)
-    now = misfit(left)
+    now = _mean_loss(to_plain(left), batches, loss)
     return min(spare, key=worth)
 
 
@@ -235,17 +236,40 @@ def tune(
 STEERED = 0.6  # the share of the steps before the removal
 
 
-def _account(census: Census, small: nn.Module, gone: set[str]) -> str:
+def _thinned(group: Group, small: nn.Module) -> str:
+    """How many of a group's channels stay, under the name of one of their layers. It is empty if all do, or none."""
+    left = dict(small.named_modules())
+    for name, side, places, _ in group.cuts:
+        n = getattr(left.get(name), "out_features", getattr(left.get(name), "out_channels", None))
+        if side == "out" and n is not None:
+            return f"{name} {len(places)} to {n}" if n < len(places) else ""
+    return ""
+
+
+def _obstacles(census: Census) -> list[str]:
+    return [f"Could not remove {what}. {why}" for what, why in census.stays.items()]
+
+
+def _account(census: Census, small: nn.Module, gone: set[str]) -> list[str]:
     """What went and what had to stay, in words."""
-    left, full = dict(small.named_parameters()), sum(census.sizes.values())
+    full = sum(census.sizes.values())
     lines = [f"Kept {n_parameters(small):,} of {full:,} parameters ({n_parameters(small) / full:.0%})."]
     if gone:
         lines.append(f"Removed the branches {', '.join(name for name in census.branches if name in gone)}.")
-    before = {g.name: len(census.net.get_submodule(g.name).weight) for g in census.groups}  # type: ignore[arg-type]
-    after = {name: len(left[f"{name}.weight"]) for name in before if f"{name}.weight" in left}
-    if thinned := [f"{name} {before[name]} to {n}" for name, n in after.items() if n < before[name]]:
+    if thinned := [words for group in census.groups if (words := _thinned(group, small))]:
         lines.append(f"Outputs: {', '.join(thinned)}.")
-    return "\n".join(lines + [f"Could not remove {what}. {why}" for what, why in census.stays.items()])
+    return lines + _obstacles(census)
+
+
+def _require_reach(census: Census, keep: float) -> None:
+    """Refuse a budget that is below all that must stay."""
+    least = census.size(census.one_of_each(set(census.branches))) / sum(census.sizes.values())
+    if least > keep:
+        said = (
+            f"keep={keep:g} cannot be met: at least {math.ceil(100 * least)}% must stay. Give a larger keep."
+        )
+        fixed = "Recurrent layers, MultiheadAttention and the rows of embeddings keep their size."
+        raise UserError("\n".join([said, fixed, *_obstacles(census)]))
 
 
 @torch.inference_mode(False)
@@ -267,28 +291,34 @@ def shrink(
     With `verbose`, standard error shows the progress, what went, and what had to stay. `module` is never changed.
     """
     require_count("steps", steps)
+    if learning_rate is not None:
+        require_positive("learning_rate", learning_rate)
     if not isinstance(keep, Real) or not 0 < keep < 1:
         raise UserError(f"keep is a share of the parameters, between 0 and 1; got {keep!r}")
     if not isinstance(module, nn.Module) or not n_parameters(module):
         raise UserError(f"shrink takes a torch.nn.Module with parameters, got a {type(module).__name__}.")
+    if bayes_layers(module):
+        raise UserError(
+            "shrink takes a plain module, and this one is converted. Give it nn.to_plain(module)."
+        )
     module = getattr(module, "_orig_mod", module)  # within torch.compile's wrapper
     budget, stream = keep * n_parameters(module), _endless(batches, next(module.parameters()).device)
     # A prior on an embedding would wipe out every word that the batches happen to lack.
     tables = [name for name, part in module.named_modules() if isinstance(part, nn.Embedding)]
     with torch.random.fork_rng(), progress_bar("shrinking", steps, verbose) as bar:
         torch.manual_seed(seed)
-        x, _ = next(stream)
-        census = Census(bayesify(module, "ard-add", skip=tables), x)
-        if (least := census.size(census.one_of_each(set(census.branches)))) > budget:
-            reasons = "".join(f" Could not remove {what}. {why}" for what, why in census.stays.items())
-            raise UserError(
-                f"keep={keep:g} cannot be met: at least {least / n_parameters(module):.1%} must stay.{reasons}"
-            )
+        original, trial = _copy_of(module).eval(), list(itertools.islice(stream, TRIAL_BATCHES))
+        before = _mean_loss(original, trial, loss)
+        census = Census(bayesify(module, "ard-add", skip=tables), trial[0][0])
+        _require_reach(census, keep)
         steered = math.ceil(STEERED * steps)
         gone = _steer(census, stream, loss, budget, steered, learning_rate, bar)
         small = within_budget(census, budget, gone, next(stream)[0])
-        tune(small, _copy_of(module).eval(), stream, loss, steps - steered, learning_rate, bar)
+        tune(small, original, stream, loss, steps - steered, learning_rate, bar)
     if verbose:
-        print(_account(census, small, gone), file=sys.stderr)
+        change = (
+            f"On the first batches the loss went from {before:.3g} to {_mean_loss(small, trial, loss):.3g}."
+        )
+        print(*_account(census, small, gone), change, sep="\n", file=sys.stderr)
     small.zero_grad()
     return small.eval()

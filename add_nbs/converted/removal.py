@@ -147,7 +147,9 @@ def without_branch(net: Net, name: str, x: Any) -> Net:
     whole = smaller.get_submodule(name)
     simple = isinstance(whole, nn.Sequential) and not any(hasattr(part, "stride") for part in whole.modules())
     if not simple:
-        with suppress(RuntimeError):  # attention cannot run with identities for its layers
+        with suppress(
+            RuntimeError, ValueError, IndexError
+        ):  # attention cannot run with identities for its layers
             _outputs(smaller, x)
             return smaller
     return _as_constant(net, smaller, name, end, x)
@@ -317,7 +319,8 @@ def _groups(net: nn.Module, x: Any, lost: dict[str, str]) -> Iterator[tuple[str,
 
 def _head_size(net: nn.Module, name: str) -> int:
     parent = net.get_submodule(name.rpartition(".")[0])
-    return getattr(parent, "attention_head_size", getattr(parent, "head_dim", 1))
+    names = "attention_head_size", "head_dim", "head_size", "d_head", "dim_head", "d_k"
+    return next((size for own in names if isinstance(size := getattr(parent, own, None), int)), 1)
 
 
 def _recount_heads(attention: nn.Module, share: float) -> None:

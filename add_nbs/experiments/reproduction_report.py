@@ -87,7 +87,8 @@ DOCUMENTS = {
 }
 STORY = "add-table1", "add-fig4", "add-depth", "hs-toy", "hs-pruning", "hs-uci-regularized"
 KEY = (
-    "A claim is broken into checks by the rule beside it, which is the source's own standard. It is *reproduced* "
+    "A claim is broken into checks by the rule beside it. The rule is ours, and compares means where the source does. "
+    "The claim is *reproduced* "
     "if all pass, and *partly reproduced* if at least half do. The column *by 2 standard errors* counts those that "
     "also pass our stricter test. A claim of our own *holds* or does not. The column "
     "*source* has the printed value, or says whether the "
@@ -131,6 +132,7 @@ def report(entries: Sequence[tuple[Experiment, Results]], linked: bool = True) -
         parts += [f"## {document}: what held", standings(own)]
     parts += [_story(entries), "The [gallery](README.md) has every picture."]
     parts += ["[Our departures from the sources](../docs/departures.md) are listed in the manual."] * linked
+    parts += ["Close verdicts can turn on the seed, as [a rerun on a GPU](h100/README.md) shows."] * linked
     counts = summary({document: [verdict for _, verdict in own] for document, own in verdicts.items()})
     parts += ["## The count", markdown(counts), KEY] * bool(verdicts)
     for document, sections in claims.items():

@@ -29,7 +29,7 @@ def choose_device(device: str | torch.device) -> torch.device:
         raise UserError(f"device must be auto, cpu or cuda, got {device!r}")
     if str(device) != "cpu" and not torch.cuda.is_available():
         raise UserError(
-            "No CUDA GPU is available to this PyTorch. Use the device cpu, or install a CUDA build."
+            "No CUDA GPU is available to this PyTorch. Run on the CPU, or install a CUDA build on a computer with one."
         )
     if (index := torch.device(device).index) and index >= torch.cuda.device_count():
         raise UserError(

@@ -91,7 +91,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
 _LOOKS = {  # a recipe's words, colour, marker and place
     "warm-up": ("the paper's objective, after a warm-up", RED, "o", -0.17),
     "as-written": ("the same, trained as written", ORANGE, "s", -0.04),
-    "restarts": ("the same, best of five starts", GREY, "X", 0.09),
+    "restarts": ("as written, best of five", GREY, "X", 0.09),
     "authors": ("the authors' later settings", GREEN, "^", 0.22),
     "tuned": ("our tuned ensemble", BLUE, "*", 0.35),
     "baseline": ("the rival, rerun at the paper's depth", PURPLE, "v", 0.0),
@@ -118,7 +118,7 @@ def draw(results: Results) -> Figure:
         ax.set_xticks(range(5), map(label, methods))
         ax.set(title=dataset, xlim=(-0.5, 4.5), ylim=0, xlabel="two rivals (shaded), and the three priors")
     axes[0, 0].set(ylabel="test RMSE (lower is better)")
-    legend_below(figure, axes[0, 0], 4)
+    legend_below(figure, axes[0, 0], 3)
     return figure
 
 # %% ../../../nbs/results/depth/02_add_table1.ipynb #2be6523c
@@ -200,7 +200,7 @@ def _finding(results: Results) -> str:
     for recipe in (recipe for recipe in openings if recipe in _recipes(results)):
         reached = [check for d in datasets for check in _value_claim(results, d, recipe).checks]
         sentences.append(f"{openings[recipe]} reaches {sum(reached)} of {len(reached)} printed errors.")
-    return " ".join(sentences)
+    return " ".join([*sentences, "To reach one is to be below it, or within two standard errors."])
 
 
 ADD_TABLE1 = Experiment(

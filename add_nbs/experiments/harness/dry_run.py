@@ -45,12 +45,14 @@ def dry_run(planned: Sequence[Planned]) -> str:
     summary = f"{len(rows):,} fits are not in the cache, and {len(left):,} of them would stay on the CPU."
     if total := rows["minutes"].sum():
         stays = left["minutes"].sum()
-        summary += f" That is {stays:,.1f} of the stored run's {total:,.1f} minutes ({stays / total:.0%})."
+        summary += (
+            f" That is {stays:,.1f} of the stored run's {total:,.1f} processor minutes ({stays / total:.0%})."
+        )
     if untimed:
         summary += f" {untimed:,} fits have no stored time under these settings, and add no minutes."
     said = [summary, _table(rows, ["where"])]
     if len(left):
-        why = "Rival methods, the control tasks and the sampler are faster on the cores. The longest start first:"
+        why = "These have no GPU kernel, or are faster on the cores. The longest start first:"
         said += [why, _table(left, ["experiment", "method"])]
     said.append("The GPU's fits are still built, scored and pruned on the CPU, as others train.")
     return "\n\n".join(said)

@@ -56,7 +56,7 @@ def draw(results: Results) -> Figure:
         horseshoes(results, "authors-start"), x="units", color=GREEN, marker="^", ax=axes[0, 0], **dots
     )
     axes[0, 0].set(
-        xlabel="units kept (bar: mean)\ndots: our start; triangles: the authors'",
+        xlabel="units kept (●: our start, with its mean; ▲: the authors')",
         xlim=(0, None),
         title="horseshoe: size",
     )

@@ -54,7 +54,7 @@ def claims(results: Results) -> list[Verdict]:
         sizes = {w: results.values("correlation", method=method, width=w) for w in results.levels("width")}
         ours = "correlation " + "; ".join(f"{plus_minus(size)} at {w} units" for w, size in sizes.items())
         verdicts.append(
-            Verdict(claim, rule, "stated", ours, [s.mean() > 0.1 for s in sizes.values()], aid=aid)
+            Verdict(claim, rule, "inferred", ours, [s.mean() > 0.1 for s in sizes.values()], aid=aid)
         )
     return explained(verdicts, {"": CAUSE})
 

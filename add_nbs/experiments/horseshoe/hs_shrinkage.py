@@ -6,6 +6,7 @@
 __all__ = ['MODELS', 'CAUSES', 'HS_SHRINKAGE', 'fits', 'shrinkage', 'draw', 'tables', 'claims']
 
 # %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #6f7142c4
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -50,7 +51,7 @@ def shrinkage(results: Results, dataset: str, model: str) -> pd.Series:
 # %% ../../../nbs/results/horseshoe/08_hs_shrinkage.ipynb #39be9286
 _WORDS = [
     "factorised",
-    "structured, as the authors train it",
+    "structured, in the unit ball",
     "semi-structured",
     "structured, freed from the unit ball",
 ]
@@ -71,7 +72,8 @@ def draw(results: Results) -> Figure:
             y = np.full(len(norms), place + 0.2 * (shift - 1.5))
             sizes.semilogx(norms, y, label=None if place else words, **look)
             kept.semilogx(results.values("units", dataset=dataset, **MODELS[model]), y, **look)
-            sizes.axhline(place + 0.5, color="0.9", lw=0.6)
+        for ax in (sizes, kept):
+            ax.axhline(place + 0.5, color="0.9", lw=0.6)
     sizes.set(
         xlabel="size of the smallest tenth of the units\n← shrunk harder", ylim=(len(datasets) - 0.5, -0.5)
     )
@@ -103,8 +105,8 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
 CAUSES = {
     "consistently": "Idle units end near zero under every family, and how near depends on the optimiser's noise.",
     "freed": "The unit ball, and not the structure, is what makes the idle units' means smaller.",
-    "semi-structured": "The tie between weights and scales is hardly learned, so dropping it changes little.",
-    "": "It holds on the four large tables. On the small ones the factorised family's idle units end nearer zero.",
+    "semi-structured": "The tie between weights and scales matters only on the two largest tables.",
+    "": "From our start idle units end below 1e-5 in both families, which leaves little to gain.",
 }
 
 
@@ -140,7 +142,7 @@ def claims(results: Results) -> list[Verdict]:
         ),
         clearly_harder(f"{it} shrinks harder than the semi-structured", "structured", "semi-structured"),
     ]
-    return explained(verdicts, CAUSES)
+    return explained([replace(verdict, aid="our start for the scales") for verdict in verdicts], CAUSES)
 
 
 def _finding(results: Results) -> str:
@@ -148,7 +150,7 @@ def _finding(results: Results) -> str:
         shrinkage(results, d, "structured").mean() < shrinkage(results, d, "factorised").mean()
         for d in results.levels("dataset")
     ]
-    start = "As the authors train it, the structured posterior shrinks idle units harder than"
+    start = "From our start, the structured posterior shrinks idle units harder than"
     return f"{start} the factorised one on {sum(harder)} of {len(harder)} tables."
 
 

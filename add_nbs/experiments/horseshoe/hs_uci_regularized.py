@@ -73,7 +73,7 @@ def _finding(results: Results) -> str:
     if not (verdicts := claims(results)):
         return "The talk's claim is about small tables, and none has run."
     verdict = verdicts[0]
-    wins = f"{sum(verdict.checks)} of the {len(verdict.checks)} smallest tables (the top rows)"
+    wins = f"{sum(verdict.checks)} of the {len(verdict.checks)} smallest tables (those at the top)"
     clear = f"{sum(verdict.clear) or 'None'} of those gains reach two standard errors."
     return f"Regularising the horseshoe lowers the mean RMSE on {wins}. {clear}"
 

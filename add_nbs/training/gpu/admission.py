@@ -90,7 +90,7 @@ def _missing_tool() -> str | None:
 def why_no_kernels(device: torch.device, kernels: Iterable[str] = GPU_KERNELS) -> str | None:
     """Why these kernels may not train on this device, or None if they may."""
     if not triton_runs_on(device):
-        return "the kernels need Triton, with a GPU or TRITON_INTERPRET=1"
+        return "the kernels need both Triton and a GPU, or TRITON_INTERPRET=1"
     if device.type != "cuda":
         return None
     if torch.cuda.get_device_capability(device) < LEAST_CAPABILITY:
