@@ -138,7 +138,7 @@ def test_the_dry_run_says_what_stays_on_the_cpu_and_writes_nothing(tmp_path, cap
     assert main(["reproduce", "hs-width", "hs-rl", "--dry-run", "--out", str(tmp_path / "out")]) == 0
     said, total, left = capsys.readouterr().out, sum(counts.values()), counts["hs-rl"]
     assert f"{total} fits are not in the cache, and {left} of them would stay" in said
-    assert f"{left}.0 of the stored run's {total}.0 minutes" in said
+    assert f"{left}.0 of the stored run's {total}.0 processor minutes" in said
     assert "in the kernels" in said and "cores, meanwhile" in said and not list(tmp_path.iterdir())
 
 

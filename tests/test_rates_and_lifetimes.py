@@ -1,5 +1,6 @@
 """Exposures, censored targets and class weights, through the estimators, their files and the command."""
 
+import copy
 import json
 
 import numpy as np
@@ -13,7 +14,9 @@ from sklearn.model_selection import cross_validate
 
 from add_nbs import BNNClassifier, BNNRegressor, load
 from add_nbs.cli import main
+from add_nbs.errors import UserError
 from add_nbs.estimator.extents import concordance
+from add_nbs.estimator.recalibrated import Calibration
 
 rng = np.random.default_rng(0)
 X = pd.DataFrame(rng.normal(size=(4000, 3)), columns=list("abc"))
@@ -166,3 +169,19 @@ def test_the_command_takes_both(tmp_path, capsys):
     assert found["held_out"]["rmse"] < found["held_out"]["constant_rmse"] and found["exposure"]
     run("predict", model, table, "--out", tmp_path / "out.csv")
     assert pd.read_csv(tmp_path / "out.csv")["mean"].sum() == pytest.approx(COUNTS[:1000].sum(), rel=0.1)
+
+
+def test_a_calibrated_rates_compact_network_follows_it(rates):
+    model = copy.deepcopy(rates).calibrate(X[OLD], 2 * COUNTS[OLD], exposure=YEARS[OLD])
+    assert model.predict(X[OLD]).mean() == pytest.approx(2 * rates.predict(X[OLD]).mean(), rel=0.1)
+    assert model.compact().predict(X[OLD]).mean() == pytest.approx(model.predict(X[OLD]).mean(), rel=0.1)
+
+
+def test_a_duration_is_no_exposure_until_it_has_a_unit(rates):
+    with pytest.raises(UserError, match="divide by pd.Timedelta"):
+        rates.predict(X[:2], exposure=pd.to_timedelta([1, 2], unit="D"))
+
+
+def test_a_calibration_that_is_handed_on_never_narrows():
+    found = Calibration([0.0], -0.3, [0, 0.2, 0.5, 0.99, 1], [0, 0.05, 0.5, 0.95, 1]).never_narrower()
+    assert (found.log_factor, found.asked) == (0, [0, 0.05, 0.5, 0.99, 1])

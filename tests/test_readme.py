@@ -50,11 +50,11 @@ def widths():
 
 def real():
     results = stored("real-tables")
-    ratio, seconds = (
-        real_tables.ratios(results)["default"],
-        real_tables.by_table(results, "fit_seconds").median(),
-    )
-    yield from [f"{(ratio < 1).sum()} {len(ratio)}", f"{seconds['default'] / seconds['catboost']:.1f}"]
+    ratio, seconds = real_tables.ratios(results)["default"], real_tables.by_table(results, "fit_seconds")
+    yield from [
+        f"{(ratio < 1).sum()} {len(ratio)}",
+        f"{(seconds['default'] / seconds['catboost']).median():.1f}",
+    ]
     yield f"{ratio.median():.2f} {ratio.max():.2f}"
 
 
@@ -73,7 +73,7 @@ def holes():
 def a_million_rows():
     cases = large_tables.LARGE_TABLES.stored(TOP)["cases"]
     (fit,) = (c["fit"] for c in cases if (c["rows"], c["columns"]) == (10**6, 10))
-    yield from ["10", f"{fit['wall_seconds'] / 60:.1f} {fit['peak_mb'] / 1000:.1f}"]
+    yield from ["10", f"{fit['wall_seconds']:.0f} {fit['peak_mb'] / 1000:.1f}"]
 
 
 def on_a_gpu():
@@ -115,19 +115,23 @@ def test_words_may_change_and_figures_may_not():
 @pytest.mark.parametrize(
     ("id", "claim", "outcome"),
     [
-        ("add-table1", r"RMSE of .* on yacht, `as-written`", "reproduced"),
-        ("add-table1", r"RMSE of .* on (boston|energy), `as-written`", "not reproduced"),
-        ("add-fig3", "ARD-ADD keeps fewer", "not reproduced"),
-        ("add-fig4", r"Both priors .*(gamma|Cauchy), `as-written`", "partly reproduced"),
-        ("add-fig4", r"Both priors .*uniform, `as-written`", "not reproduced"),
-        ("hs-uci-regularized", ".*better RMSE", "partly reproduced"),
+        ("add-table1", r"The three priors .* on (energy|yacht), with a warm-up", "reproduced"),
+        ("add-table1", r"The three priors .* on boston", "not reproduced"),
+        ("add-fig3", "ARD-ADD leaves fewer rows than ARD(, with a warm-up)?$", "not reproduced"),
+        ("add-fig3", "ARD-ADD leaves fewer .* later code", "reproduced"),
+        ("add-fig4", r"Both priors .*gamma, with a warm-up", "reproduced"),
+        ("add-fig4", r"Both priors .*Cauchy, with a warm-up", "partly reproduced"),
+        ("add-fig4", r"Both priors .*uniform", "not reproduced"),
+        ("hs-pruning", ".*from the authors' start", "not reproduced"),
+        ("hs-uci-regularized", ".*better RMSE", "not reproduced"),
         ("posterior-check", "Doubt in the gap: ensemble", "does not hold"),
-        ("hs-shrinkage", "Structured shrinks harder", "partly reproduced"),
+        ("hs-shrinkage", "The structured posterior shrinks idle units harder", "not reproduced"),
+        ("add-resnet", "It is as accurate", "does not hold"),
     ],
 )
 def test_the_findings_agree_with_the_verdicts(id, claim, outcome):
     assert f"(figures/{id}.md)" in section("What we found")
-    assert {v.outcome for v in find_experiment(id).claims(stored(id)) if re.match(claim, v.claim)} == {
+    assert {v.outcome for v in find_experiment(id).claims(stored(id)) if re.match(claim, v.title)} == {
         outcome
     }
 

@@ -278,9 +278,10 @@ class _Trial:
         for fit, scored, excess in zip(model._fits, found, wider.tolist(), strict=True):
             own = scored.calibration
             own = replace(own, shift=[0.0], moved=0.0, log_factor=own.log_factor - excess)
+            own = own if fit.draws.classifies else own.never_narrower()  # the first model had other doubts
             calibrated.append(fit.draws.calibrated(own))
         model._with_draws(calibrated)
-        return "The saved model was then calibrated to errors of that size."
+        return "The saved model was then calibrated, as far as it was too sure of those rows."
 
 # %% ../../nbs/commands/01_fit_table.ipynb #a287505f
 @contextmanager

@@ -87,7 +87,9 @@ class PlainNetwork(nn.Module):
         matrices = [torch.tensor(layer, dtype=torch.float64) for layer in compact.layers]
         matrices[-1] *= compact.scale[1]
         matrices[-1][-1] += compact.scale[0]
-        if own := draws.calibration:
+        if (own := draws.calibration) and draws.takes_exposure:  # the shift is of the rate's logarithm
+            matrices[-1] *= np.exp(own.shift[0])
+        elif own:
             matrices[-1] *= np.exp(own.log_factor) if draws.classifies else 1
             matrices[-1][-1] += torch.tensor(own.shift if draws.classifies else own.moved)
         self.layers = nn.Sequential(

@@ -72,6 +72,8 @@ WHOLE = Extents()  # of rows that were wholly observed
 # %% ../../nbs/estimator/40_extents.ipynb #fd57111f
 def _one_for_each(name: str, values: Any, n_rows: int) -> np.ndarray:
     try:
+        if np.asarray(values).dtype.kind in "mM":
+            raise TypeError("dates and durations have no unit of their own: divide by pd.Timedelta(days=1)")
         numbers = np.asarray(values, float)
     except (TypeError, ValueError) as error:
         raise UserError(f"{name} must hold numbers or booleans, with no gaps ({error}).") from None

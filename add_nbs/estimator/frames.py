@@ -28,6 +28,8 @@ def as_frame(X: Any) -> Any:
         for place in backed:
             X.isetitem(place, _from_arrow({"": pa.array(X.iloc[:, place])})[""].array)
         return X
+    if type(X).__name__ == "LazyFrame":
+        raise UserError("X is a lazy frame, which has no rows yet. Give X.collect().")
     if hasattr(X, "__arrow_c_stream__") and hasattr(X, "columns"):
         return _from_arrow(X)
     if isinstance(X, Mapping) and not hasattr(X, "shape"):  # a sparse matrix of keys is a dict too

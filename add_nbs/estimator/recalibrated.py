@@ -6,7 +6,7 @@
 __all__ = ['Calibration', 'chances_around', 'Relevelled']
 
 # %% ../../nbs/estimator/27_recalibrated.ipynb #1fa543ec
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,12 @@ class Calibration:
     asked: list[float] = field(default_factory=list)
     levels: list[float] = field(default_factory=list)
     moved: float = 0.0  # the mean change of a regression's prediction, in the target's units
+
+    def never_narrower(self) -> "Calibration":
+        """A regression's calibration, without whatever would make an interval narrower."""
+        pairs = zip(self.asked, self.levels, strict=True)
+        asked = [min(own, level) if level < 0.5 else max(own, level) for own, level in pairs]
+        return replace(self, log_factor=max(0.0, self.log_factor), asked=asked)
 
     def outputs(self, f: Tensor, classifies: bool) -> Tensor:
         """The adjusted outputs: (draws, rows, outputs)."""

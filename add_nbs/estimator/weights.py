@@ -50,7 +50,9 @@ def class_tilts(
     try:
         each = compute_class_weight(class_weight, classes=classes, y=classes)
     except (TypeError, ValueError) as error:
-        raise UserError(f"class_weight does not suit the classes {classes.tolist()[:10]}: {error}") from None
+        raise UserError(
+            f"class_weight={class_weight!r} does not suit the classes {classes.tolist()[:10]}: {error}"
+        ) from None
     if not (np.isfinite(each).all() and each.min() >= 0 and each.max() > 0):
         raise UserError("class_weight must hold finite numbers that are not negative, and not all zero.")
     return np.log((each / each.max()).clip(1e-12))

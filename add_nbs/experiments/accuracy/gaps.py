@@ -133,6 +133,7 @@ def _draw(results: Results) -> Figure:
     left.axvline(0, color=BLACK, lw=0.9)
     left.set_xscale("symlog", linthresh=0.5)
     left.margins(x=0.08)
+    left.set_xticks([tick for tick in left.get_xticks() if tick == 0 or 1 <= abs(tick) <= FAR])
     left.xaxis.set_major_formatter("{x:g}")
     left.set(title="test log-likelihood", xlabel="nats above the best published (stretched axis)")
     left.set_yticks(places, found.index)

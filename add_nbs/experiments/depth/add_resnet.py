@@ -12,7 +12,6 @@ import itertools
 import math
 import time
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -32,7 +31,6 @@ from ...style import BLACK, BLUE, GREEN, GREY, ORANGE, legend_below, panels
 
 # %% ../../../nbs/results/depth/08_add_resnet.ipynb #c38f2aed
 BATCH = 64
-_images = cache(images)
 
 
 def batches(x: Tensor, y: Tensor, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -147,7 +145,7 @@ def shrink_every_way(job: Job) -> list[Outcome]:
         first["network"],
         first["seed"] + first["split"],
         first["steps"],
-        _images(first["images"]),
+        images(first["images"]),
     )
     with torch.random.fork_rng():
         torch.manual_seed(seed)
