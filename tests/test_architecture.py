@@ -61,8 +61,22 @@ def test_no_module_needs_the_notebook_tools_or_an_optional_library():
     kernels = [
         f"add_nbs.training.gpu.{name}" for name in ("tiles", "streams", "losses", "resnet", "horseshoe")
     ]
-    loaded = loaded_by("import " + ", ".join(module for module in MODULES if module not in kernels))
-    assert not {"nbdev", "fastcore", "IPython", "pooch", "dask", "distributed", "jax", "arviz_stats"} & loaded
+    optional = [*kernels, "add_nbs.experiments.control.environments"]
+    loaded = loaded_by("import " + ", ".join(module for module in MODULES if module not in optional))
+    assert (
+        not {
+            "gymnasium",
+            "nbdev",
+            "fastcore",
+            "IPython",
+            "pooch",
+            "dask",
+            "distributed",
+            "jax",
+            "arviz_stats",
+        }
+        & loaded
+    )
     assert not {"catboost", "pytabkit", "onnx", "onnxscript", "onnxruntime", "triton"} & loaded
 
 

@@ -74,7 +74,7 @@ def test_jax_takes_the_same_step_as_the_torch_engine(models):
 
 @pytest.mark.parametrize(
     ("engine", "stacked", "expected", "in_turn"),
-    [("jax", 5, 5, False), ("jax", 30, 10, True), ("pyro", 5, 10, True), ("torch", 30, 30, False)],
+    [("jax", 5, 5, False), ("jax", 30, 10, True), ("torch", 30, 30, False)],
 )
 def test_only_a_peer_gets_the_better_way_to_train_many(monkeypatch, engine, stacked, expected, in_turn):
     timed = []
@@ -86,24 +86,23 @@ def test_only_a_peer_gets_the_better_way_to_train_many(monkeypatch, engine, stac
     monkeypatch.setattr(benchmark, "timings", timings)
     *_, many = turns(engine, [Case(models=20)], 0)
     assert (many["models"], many["us_per_model_step"], many.get("in_turn", False)) == (20, expected, in_turn)
-    assert timed == {"jax": [20, 1], "pyro": [1], "torch": [20]}[engine]
+    assert timed == {"jax": [20, 1], "torch": [20]}[engine]
 
 
 @pytest.fixture
 def pretend(monkeypatch):
-    """A benchmark in which nothing is timed, only JAX is installed, and torch.compile fails."""
+    """A benchmark in which nothing is timed, and NumPyro fails."""
     order = []
 
     def isolated(function, engine, cases, least_seconds, device, variables):
-        if engine == "torch.compile":
-            raise UserError("no C++ compiler")
+        if engine == "numpyro":
+            raise UserError("it diverged")
         micros = {"fused": 10.0, "torch": 900.0, "jax": 50.0}[engine] if device == "cpu" else 1.0
-        floor = dict(floor_us=4.0, peak_gflops=80.0) if engine == "fused" else {}
         for case in cases:
             for left in reversed(range(ROUNDS)):
                 order.append((case, engine))
                 timing = dict(us_per_model_step=micros + left, compile_seconds=1.0, device=device)
-                yield dict(engine=engine, **case._asdict(), **timing, **floor)
+                yield dict(engine=engine, **case._asdict(), **timing)
 
     monkeypatch.setattr(benchmark, "isolated", isolated)
     monkeypatch.setattr(benchmark, "find_spec", lambda name: name == "jax")
@@ -129,14 +128,17 @@ def test_a_process_sleeps_until_its_next_turn(tmp_path, monkeypatch):
     assert stamp >= asked
 
 
-def test_absent_and_failing_peers_are_left_out_with_a_remark(pretend):
+@pytest.mark.parametrize(
+    ("installed", "words"), [(["jax"], "pip install numpyro"), (["jax", "numpyro"], "it diverged")]
+)
+def test_absent_and_failing_peers_are_left_out_with_a_remark(pretend, monkeypatch, installed, words):
+    monkeypatch.setattr(benchmark, "find_spec", lambda name: name in installed)
     remarks = []
     records = list(bench(all_cases=True, say=remarks.append))
     assert {r["engine"] for r in records} == {"fused", "torch", "jax"}
     assert [case_of(r) for r in records if r["engine"] == "fused"] == ALL_CASES
     assert {r["prior"] for r in records if r["engine"] == "jax"} == {"ard-add"}
-    for words in ("pip install pyro-ppl", "pip install --no-deps bayesian-torch", "no C++ compiler"):
-        assert words in "\n".join(remarks)
+    assert words in "\n".join(remarks)
     assert ["jax", "50.0", "5.00", "1.0"] in [line.split() for line in as_text(records).splitlines()]
 
 
@@ -201,5 +203,5 @@ def test_a_new_run_changes_the_measured_part_only(pretend, tmp_path):
     picture, _, page = publish(tmp_path)
     new = page.read_text(encoding="utf-8")
     assert picture.read_bytes().startswith(b"\x89PNG")
-    assert "| structured horseshoe | 500 | 32 | 20 | 4.0 | 10.0 | 900 |  | **90.00** |" in new
+    assert "| structured horseshoe | 500 | 32 | 20 | 10.0 | 900 |  | **90.00** |" in new
     assert BENCH.shown(new, BENCH.stored(TOP)) == old

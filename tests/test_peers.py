@@ -3,7 +3,6 @@
 from functools import partial
 
 import pytest
-import torch
 from numpy.testing import assert_allclose
 
 from add_nbs.experiments.speed import peers
@@ -13,20 +12,12 @@ from add_nbs.experiments.speed.sampler import prepared
 TRIALS = {  # how to set each library up, and how many blocks of steps to take
     "jax": (partial(peers.prepare_jax, Case(models=2)), 10),
     "numpyro": (partial(peers.prepare_numpyro, Case(models=2)), 10),
-    "pyro": (partial(peers.prepare_pyro, Case()), 5),
-    "bayesian_torch": (partial(peers.prepare_bayesian_torch, Case()), 50),
-    "torch": (
-        partial(peers.prepare_compiled_torch, Case(models=2), compiled=False),
-        30,
-    ),  # compiling takes long
 }
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("library", TRIALS)
 def test_the_loss_falls(library):
-    if library == "pyro" and not hasattr(torch.jit, "script"):
-        pytest.skip("Pyro needs torch.jit.script, which this torch lacks")
     pytest.importorskip(library)
     prepare, blocks = TRIALS[library]
     trainer = prepare(rate=1e-2)

@@ -8,7 +8,6 @@ __all__ = ['OTHER_STEP', 'OURS', 'PEERS', 'CONTENDERS', 'ROUNDS', 'Entry', 'Cont
 
 # %% ../../../nbs/experiments/speed/01_bench.ipynb #c7a77110
 import math
-import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -38,18 +37,13 @@ OURS = {"fused": Contender("engines"), "torch": Contender("engines")}
 PEERS = {
     "jax": Contender("peers:prepare_jax", ("jax",)),
     "numpyro": Contender("peers:prepare_numpyro", ("numpyro", "jax"), widest_stack=50, note=OTHER_STEP),
-    "pyro": Contender("peers:prepare_pyro", ("pyro-ppl",), widest_stack=0, note=OTHER_STEP),
-    "bayesian-torch": Contender(
-        "peers:prepare_bayesian_torch", ("bayesian-torch",), widest_stack=0, note=OTHER_STEP
-    ),
-    "torch.compile": Contender("peers:prepare_compiled_torch"),
 }
 CONTENDERS = OURS | PEERS
 
 # %% ../../../nbs/experiments/speed/01_bench.ipynb #aea5a643
 def takes_part(engine: str, case: Case) -> bool:
     """Whether this engine or peer is timed on this case."""
-    return engine in OURS or (case.prior != HORSESHOE and (engine != "torch.compile" or case.batch == 32))
+    return engine in OURS or case.prior != HORSESHOE
 
 # %% ../../../nbs/experiments/speed/01_bench.ipynb #e2c8fc1b
 def timings(engine: str, case: Case, least_seconds: float, device: str = "cpu") -> Iterator[dict[str, Any]]:
@@ -63,23 +57,15 @@ def timings(engine: str, case: Case, least_seconds: float, device: str = "cpu") 
         if not math.isfinite(trainer.run(steps)):
             raise UserError(f"{engine} diverged on {case}, so its time means nothing.")
 
-    start = clock() + sum(os.times()[2:4])
+    start = clock()
     run(1)
-    first = clock() + sum(os.times()[2:4]) - start
+    first = clock() - start
     for seconds in best_so_far(run, least_seconds, clock):
         micros = 1e6 * seconds / (trainer.block * case.models)
         yield dict(us_per_model_step=round(micros, 2), compile_seconds=round(max(0, first - seconds), 2))
 
 # %% ../../../nbs/experiments/speed/01_bench.ipynb #7166d15f
 ROUNDS = 7
-
-
-def _floor(engine: str, case: Case) -> dict[str, float]:
-    if engine != "fused":
-        return {}
-    from add_nbs.experiments.speed.floor import floor  # here, so that a peer's process loads no kernel
-
-    return floor(case)
 
 
 def turns(
@@ -95,7 +81,7 @@ def turns(
         ways = {n: timings(engine, case._replace(models=n), least_seconds, device) for n in sizes}
         for _ in range(ROUNDS):
             found = [next(way) | ({"in_turn": True} if n < case.models else {}) for n, way in ways.items()]
-            yield record | min(found, key=lambda timing: timing["us_per_model_step"]) | _floor(engine, case)
+            yield record | min(found, key=lambda timing: timing["us_per_model_step"])
 
 # %% ../../../nbs/experiments/speed/01_bench.ipynb #2059f70e
 Entry = tuple[str, str]  # an engine and its device
@@ -106,11 +92,10 @@ def _entries(engines: Sequence[str], say: Callable[[str], None]) -> Iterator[Ent
 
     for engine in engines:
         packages = CONTENDERS[engine].packages
-        if all(find_spec(name.removesuffix("-ppl").replace("-", "_")) for name in packages):
+        if all(find_spec(name) for name in packages):
             yield engine, "cpu"
         else:
-            words = "--no-deps bayesian-torch" if engine == "bayesian-torch" else packages[0]
-            say(f"{engine} is not installed. To time it too: pip install {words}")
+            say(f"{engine} is not installed. To time it too: pip install {packages[0]}")
         if engine == "torch" and torch.cuda.is_available():
             yield engine, "cuda"
 
@@ -156,7 +141,7 @@ def bench(
         raise UserError(f"engines must be a list of names from {', '.join(CONTENDERS)}, got {unknown[0]!r}")
     cases, field = ALL_CASES if all_cases else USUAL_CASES, {}
     with tempfile.TemporaryDirectory() as empty, ExitStack() as processes:
-        caches = dict.fromkeys(["NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"], empty) if all_cases else {}
+        caches = {"NUMBA_CACHE_DIR": empty} if all_cases else {}
         for engine, device in _entries(engines, say):
             job = engine, [case for case in cases if takes_part(engine, case)], least_seconds, device
             process = isolated("add_nbs.experiments.speed.bench:turns", *job, variables=caches)
@@ -184,13 +169,10 @@ def as_text(records: Sequence[dict[str, Any]]) -> str:
         group = [r for r in records if case_of(r) == case]
         fused = next((r for r in group if r["engine"] == "fused"), {})
         lines += ["", _title(case)]
-        rows = [("(floor)", fused["floor_us"], "")] if fused else []
         for r in group:
-            name = name_of(r) + " *" * ("note" in r)
-            rest = f"{r['compile_seconds']:12.1f}" + "  in turn" * r.get("in_turn", False)
-            rows.append((name, r["us_per_model_step"], rest))
-        for name, micros, rest in rows:
+            name, micros = name_of(r) + " *" * ("note" in r), r["us_per_model_step"]
             ratio = f"{micros / fused['us_per_model_step']:.2f}" if fused else ""
+            rest = f"{r['compile_seconds']:12.1f}" + "  in turn" * r.get("in_turn", False)
             lines.append(f"  {name:17}{micros:22.1f}{ratio:>13}{rest}")
     notes = dict.fromkeys(f"* {r['note']}" for r in records if "note" in r)
     return "\n".join([*lines, "", *notes, *dict.fromkeys(f"On {r['hardware']}." for r in records)])

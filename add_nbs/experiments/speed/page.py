@@ -20,7 +20,7 @@ from .bench import case_of, name_of
 from .cases import HORSESHOE, Case
 from .measured import Measured
 from ...files import write_atomically
-from ...style import BLACK, BLUE, ORANGE, headline, label, legend_below, panels, render, style
+from ...style import BLUE, ORANGE, headline, label, legend_below, panels, render, style
 
 # %% ../../../nbs/experiments/speed/08_page.ipynb #52874d7f
 Records = Sequence[dict[str, Any]]
@@ -55,14 +55,6 @@ def draw(records: Records) -> Figure:
                 axes.plot(x, y, marker, color=colour, label=f"{models} model{'s' * (models > 1)}")
             if case.prior == HORSESHOE:
                 axes.text(0.97, 0.35, "no peer was timed", transform=axes.transAxes, ha="right", color="0.4")
-            for floor in (r["floor_us"] for r in records if case_of(r) == case and "floor_us" in r):
-                axes.axvline(
-                    floor,
-                    color=BLACK,
-                    linestyle="--",
-                    linewidth=1,
-                    label="the least that one core's peak rate allows",
-                )
             axes.set(title=f"{_network(case)}, width {case.width}, batch {case.batch}", xscale="log")
             axes.set_yticks(range(len(names)), [_starred(name, records) for name in names])
             axes.set(ylim=(len(names) - 0.5, -0.5), xlabel="µs per model and step")
@@ -102,7 +94,6 @@ def step_table(records: Records) -> pd.DataFrame:
         group = {name_of(r): r for r in records if case_of(r) == case}
         row = dict(network=_network(case), width=case.width, batch=case.batch, models=case.models)
         fused = group.get("fused")
-        row["floor"] = _micros(fused["floor_us"]) if fused else ""
         for name in _names(records):
             r = group.get(name)
             cell = _micros(r["us_per_model_step"]) + " ‡" * r.get("in_turn", False) if r else ""
@@ -126,11 +117,8 @@ def measured(records: Records) -> str:
     """The part of the page that comes from a run."""
     versions = {name: number for r in records for name, number in r["versions"].items()}
     hardware = " and ".join(dict.fromkeys(r["hardware"] for r in records))
-    peak = next(
-        (f", with a measured peak of {r['peak_gflops']:.0f} GFLOP/s" for r in records if "floor_us" in r), ""
-    )
     parts = [
-        f"Hardware: {hardware}. One core is used{peak}.",
+        f"Hardware: {hardware}. One core is used.",
         "Versions: " + ", ".join(f"{name} {number}" for name, number in versions.items()) + ".",
         "Microseconds per model and step:",
         markdown(step_table(records)),
