@@ -27,6 +27,7 @@ def derive_seed(*parts: object) -> int:
 
 # %% ../nbs/03_fingerprints.ipynb #23937a07
 def _without_docstrings(source: str) -> ast.Module:
+    """The syntax tree of `source` without its docstrings, so that rewording one changes no digest."""
     tree = ast.parse(source)
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
@@ -36,11 +37,13 @@ def _without_docstrings(source: str) -> ast.Module:
 
 @cache
 def _path(module: str) -> Path:
+    """Where the source file of a module of this package would be. It need not exist."""
     return Path(str(files("add_nbs")), *module.split(".")[1:]).with_suffix(".py")
 
 
 @cache
 def _tree(module: str) -> ast.Module:
+    """A module's syntax tree without docstrings, or an empty tree if it has no source file."""
     path = _path(module)
     return _without_docstrings(path.read_text(encoding="utf-8") if path.is_file() else "")
 

@@ -64,6 +64,7 @@ def check_output(path: Path, *others: Path) -> None:
 
 # %% ../../nbs/commands/01_fit_table.ipynb #fe2bd9a1
 def _check_outputs(data: Path, out: Path, report: Path | None, compact: Path | None) -> None:
+    """Refuse outputs that cannot be written, would overwrite the data or each other, or have a wrong suffix."""
     check_output(out, data)
     if out.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
         raise UserError(f"--out is the model file, not a table: name it {out.with_suffix('.safetensors')}")
@@ -79,6 +80,7 @@ def _check_outputs(data: Path, out: Path, report: Path | None, compact: Path | N
 
 
 def _check_request(task: str | None, settings: Mapping[str, Any]) -> None:
+    """Refuse a bad task or setting before the table is read."""
     if task not in (None, "regression", "classification"):
         raise UserError(f"--task must be regression or classification, got {task!r}")
     for name in ("likelihood", "bounds"):
@@ -105,6 +107,7 @@ def choose_task(target: pd.Series) -> tuple[str, str]:
 
 # %% ../../nbs/commands/01_fit_table.ipynb #b5cff732
 def _classes(target: pd.Series, written: pd.Series) -> pd.Series:
+    """The target as class labels, each spelt as first `written`. Refuses too many different values."""
     codes, distinct = pd.factorize(target)
     if len(distinct) > MAX_CLASSES or len(distinct) > max(10, len(target) / 2):
         raise DataError(
@@ -168,6 +171,7 @@ def _read_target(table: Table, name: str, task: str | None, alone: bool) -> tupl
 
 # %% ../../nbs/commands/01_fit_table.ipynb #f26a31fa
 def _read_targets(table: Table, names: list[str], task: str | None) -> tuple[pd.DataFrame, str, list[str]]:
+    """Several numeric targets in the rows that have them all, the task (regression), and notes."""
     if repeated := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
         raise UserError(f"--target names {listing(repeated)} more than once: give each target once")
     if task == "classification":
@@ -219,6 +223,7 @@ def numbers_in(column: pd.Series) -> np.ndarray:
 
 
 def _listed(target: str | Sequence[str]) -> list[str]:
+    """The target names as a list, which must not be empty."""
     if not (names := [target] if isinstance(target, str) else list(target)):
         raise UserError("there is no target: name at least one column")
     return names
@@ -226,6 +231,8 @@ def _listed(target: str | Sequence[str]) -> list[str]:
 # %% ../../nbs/commands/01_fit_table.ipynb #5e275718
 @dataclass
 class _Trial:
+    """An unfitted model and its table, for fits that are scored on held-out rows."""
+
     model: Any  # not yet fitted
     X: pd.DataFrame
     y: Any
@@ -249,9 +256,11 @@ class _Trial:
         return model, assess(model, X, y, held, self.groups_of(held), which, self.extents)
 
     def groups_of(self, rows: np.ndarray) -> pd.Series | None:
+        """The group labels of these rows, or None if there are no groups."""
         return None if self.groups is None else self.groups[rows]
 
     def on_latest_too(self, scoring: Any, assessed: dict[str, Any]) -> dict[str, Any]:
+        """`assessed`, with the scores of a further fit on the latest rows if `scoring` relies on a date."""
         columns = zip(scoring.encoder_.rules, scoring.relevance_, strict=True)
         dates = {rule.name: used for rule, used in columns if rule.kind == "date" and used >= 0.01}
         if not dates or self.X[date := max(reversed(dates), key=dates.__getitem__)].nunique() < 5:
@@ -261,6 +270,7 @@ class _Trial:
         return assessed | {"latest": later["held_out"], "verdict": "\n".join(verdicts)}
 
     def calibrate(self, model: Any, scoring: Any, held: np.ndarray) -> str:
+        """Calibrate `model` in place by how `scoring` did on the `held` rows. Returns a sentence on it."""
         held = held & self.y.isin(scoring.classes_).to_numpy() if model.task == "classification" else held
         if held.sum() < FEWEST_ROWS:
             return f"The model was not calibrated: that needs {FEWEST_ROWS} held-out rows."
@@ -417,10 +427,12 @@ def fit_record(model: BNNRegressor | BNNClassifier) -> dict[str, Any]:
 
 
 def _notes(model: BNNRegressor | BNNClassifier) -> list[str]:
+    """The notes that `fit_table` kept in the model, or else those of its encoder."""
     return [*map(str, fit_record(model).get("notes") or (model.encoder_.notes if model.encoder_ else []))]
 
 
 def _alerts(model: BNNRegressor | BNNClassifier) -> list[str]:
+    """Warnings that the model has no skill: from its held-out scores if any, or else from its fits."""
     if (record := fit_record(model)).get("held_out"):
         return [*map(str, record.get("alerts") or [])]
     return no_signal(model._fits)

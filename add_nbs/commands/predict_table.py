@@ -72,6 +72,7 @@ def predictions(
 
 
 def _header(own: list[str], added: list[str], notes: list[str]) -> list[str]:
+    """The output's column names. An input that clashes with an added one gains `_input`, and a note."""
     header = [*own, *added]
     for position, name in enumerate(own):
         if name in added:
@@ -83,6 +84,7 @@ def _header(own: list[str], added: list[str], notes: list[str]) -> list[str]:
 
 # %% ../../nbs/commands/02_predict_table.ipynb #02a9a70a
 def _can_do_without(model: Any, column: int) -> bool:
+    """Whether, for every target, the column's relevance is under 0.01 and the noise ignores the inputs."""
     return all(
         f.relevance[column] < 0.01 and f.how.get("kind_of_noise") != "input-dependent" for f in model._fits
     )
@@ -96,6 +98,7 @@ def _spared(model: Any, names: list[str]) -> list[str]:
 
 # %% ../../nbs/commands/02_predict_table.ipynb #9d9d410d
 def _inputs(model: Any, piece: pd.DataFrame, interpret: Interpreter) -> pd.DataFrame:
+    """The model's input columns in `piece`: found by name, or by position if it was fitted on an array."""
     if model.encoder_ is not None:
         if spared := _spared(model, list(piece.columns)):
             interpret.note(
@@ -130,6 +133,7 @@ def _pieces(source: Cells, model: Any) -> Iterator[tuple[pd.DataFrame, np.ndarra
 
 
 def _groups(model: Any, piece: pd.DataFrame, interpret: Interpreter) -> pd.Series | None:
+    """The column of group labels, or None if the model has no such column or the table lacks it."""
     if not (name := fit_record(model).get("group")):
         return None
     if not (found := match_names([name], list(piece.columns))[name]):
@@ -138,6 +142,7 @@ def _groups(model: Any, piece: pd.DataFrame, interpret: Interpreter) -> pd.Serie
 
 
 def _exposure(model: Any, piece: pd.DataFrame, interpret: Interpreter) -> np.ndarray | None:
+    """Each row's exposure, or None if the model has no such column or the table lacks it."""
     if not (name := fit_record(model).get("exposure")):
         return None
     if not (found := match_names([name], list(piece.columns))[name]):
@@ -152,6 +157,7 @@ def _exposure(model: Any, piece: pd.DataFrame, interpret: Interpreter) -> np.nda
 def _answers(
     model: Any, piece: pd.DataFrame, data: np.ndarray, interpret: Interpreter, level: float
 ) -> dict[str, Any]:
+    """The added columns for `piece`, blank outside the mask `data`. There are none if no row is data."""
     if not data.any():
         return {}
     X = _inputs(model, piece[data], interpret)

@@ -15,6 +15,7 @@ from ..mixture import Mixture
 
 # %% ../../nbs/data/03_metrics.ipynb #f4052120
 def _numbers(name: str, values: ArrayLike) -> np.ndarray:
+    """The values as a float64 array, which must be finite and not empty. Errors call it `name`."""
     try:
         array = np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError) as error:

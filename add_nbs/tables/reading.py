@@ -75,6 +75,7 @@ def _guess(known: "Interpreter", column: pd.Series, draft: Draft) -> str:
 
 # %% ../../nbs/tables/05_reading.ipynb #a10b560c
 def _check_unit(known: "Interpreter", name: str, unit: str) -> None:
+    """Record a column's unit, and raise an error if it conflicts with earlier rows or the training table."""
     usual = known.unit(name)
     if unit and singular(unit) != singular(usual) and (usual or (known.for_model and unit not in SIGNS)):
         before = f"was in {usual!r} before" if usual else "had no unit before"
@@ -86,6 +87,7 @@ def _check_unit(known: "Interpreter", name: str, unit: str) -> None:
 
 
 def _explain(known: "Interpreter", column: pd.Series, text: Any, draft: Draft, values: np.ndarray) -> None:
+    """Add a note where a column's reading may surprise: a unit, non-ISO dates or leading zeros."""
     name, row = str(column.name), int(draft.present.argmax())
     cell, cure = str(text[row].as_py()), known.cures["text"].format(name=name)
     if draft.unit:
@@ -127,6 +129,7 @@ def _in_century(known: "Interpreter", column: pd.Series, text: Any, values: np.n
 
 
 def _tell_of_gaps(known: "Interpreter", words: Mapping[str, Sequence[str]]) -> None:
+    """Note the words that were taken for missing values, and the columns with formula errors."""
     if (names := [name for name in words if words[name]]) and not known.for_model:
         said = listing(dict.fromkeys(word for name in names for word in words[name]), 6)
         known.note(f"Took {said} for a missing value, in {listing(names, 6)}.", doubt=True)
@@ -136,6 +139,7 @@ def _tell_of_gaps(known: "Interpreter", words: Mapping[str, Sequence[str]]) -> N
 
 # %% ../../nbs/tables/05_reading.ipynb #55128a3b
 def _refuse_second_header(piece: pd.DataFrame, numbers: list[Draft]) -> None:
+    """Raise an error if there are several numeric columns and some row has words in all of them."""
     words = [draft.present & np.isnan([*draft.readings.values()]).all(0) for draft in numbers]
     if len(words) > 1 and (rows := np.all(words, 0)).any():
         row = piece.index[rows.argmax()]
@@ -147,6 +151,7 @@ def _refuse_second_header(piece: pd.DataFrame, numbers: list[Draft]) -> None:
 
 
 def _values(known: "Interpreter", column: pd.Series, text: Any, draft: Draft) -> Any:
+    """A column's values under its given, settled or guessed convention. An unreadable cell is an error."""
     name, given = str(column.name), known.given.get(draft.kind)
     choice = given or known.settled.get(name) or _guess(known, column, draft)
     values = draft.readings[choice]
@@ -181,6 +186,7 @@ def _categories(known: "Interpreter", column: pd.Series, literal: bool) -> tuple
 
 
 def _draft(known: "Interpreter", name: str, text: Any, kind: str | None) -> Draft:
+    """A column's candidate readings. A convention that the column itself shows is recorded in `known`."""
     year_first = "ymd" in known.fitted_on.get("shown", {}).get("date", ())
     order = known.options.date_order or ("ymd" if year_first else None)
     draft = draft_of(text, kind, known.options.decimal, order, known.unit(name))
@@ -275,6 +281,7 @@ def summary_rows(cells: pd.DataFrame, source: Cells, first: Sequence[str] = ()) 
 
 
 def _without_summaries(cells: pd.DataFrame, source: Cells, first: Sequence[str]) -> pd.DataFrame:
+    """The cells without the rows that summarise others. A doubtful row is an error, for the user to settle."""
     found, doubtful = summary_rows(cells, source, first)
     if doubtful.any():
         rows = ",".join(map(str, cells.index[doubtful][:20]))

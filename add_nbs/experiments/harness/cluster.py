@@ -54,6 +54,7 @@ _ONE_JOB = threading.Lock()
 
 
 def _describe() -> tuple[dict[str, str], bool]:
+    """This worker's software, and whether it has a CUDA GPU."""
     return software(""), torch.cuda.is_available()
 
 
@@ -63,6 +64,7 @@ def _require_gpu(present: bool, worker: str) -> None:
 
 
 def _work(number: int, job: bytes, table: bytes, module: str, wanted: dict[str, str]) -> Any:
+    """Run one pickled job on a worker whose software matches, and add the machine to each outcome's row."""
     from distributed import get_worker
 
     with _ONE_JOB:  # the check too: Python 3.11 cannot parse source in two threads at once
@@ -100,6 +102,7 @@ class Cluster:
             raise
 
     def _require_workers(self) -> None:
+        """If there is no worker, wait for one, and raise `UserError` after `WORKER_SECONDS`."""
         if not self.client.nthreads():
             self.say(f"Waiting for a worker. Start one with: dask worker {self.address} --nthreads 1")
             try:
@@ -110,6 +113,7 @@ class Cluster:
                 ) from error
 
     def _survey(self) -> dict[str, bool]:
+        """Check each worker's software, and return whether each has a GPU, by its address."""
         self._require_workers()
         gpus = {}
         for worker, answer in self.client.run(_describe, on_error="return").items():
@@ -138,6 +142,7 @@ class Cluster:
         self.client.close()
 
     def _submit(self, number: int, job: Job) -> Any:
+        """Send a job to the cluster and return its future. Each table is sent only once."""
         if id(job.table) not in self.tables:  # the table is kept too, so that no other can take its id
             sent = self.client.submit(bytes, pickle.dumps(job.table), pure=False)
             self.tables[id(job.table)] = sent, job.table

@@ -49,6 +49,7 @@ class FitCache:
         self.fresh, self.saved = fresh, set[Path]()
 
     def _path(self, fit: Fit) -> Path | None:
+        """The fit's file, keyed by its code, labels, settings, device and versions. None for an outside task."""
         module = fit.task.__module__
         if not module.startswith("add_nbs."):
             return None
@@ -124,6 +125,7 @@ Finished = Generator[tuple[int, list[Outcome]], None, None]  # each job's number
 
 
 def _in_processes(work: Sequence[Job], jobs: int | None) -> Finished:
+    """Run the jobs on `jobs` processes, or all cores, and yield each one's number and outcomes as it ends."""
     workers = (jobs or joblib.cpu_count()) if len(work) > 1 else 1
     with joblib.parallel_config("loky", initializer=start_worker, initargs=(os.getpid(),)):
         pool = joblib.Parallel(workers, return_as="generator_unordered", batch_size=1, max_nbytes=None)

@@ -45,10 +45,12 @@ class TorchTwin(TorchEngine):
 
 
 def _flat(tensors: Any) -> Tensor:
+    """The floating-point tensors as one vector, with a leading 1 so that it is never empty."""
     return torch.cat([torch.ones(1), *(t.detach().flatten() for t in tensors if t.is_floating_point())])
 
 
 def _first_steps(steps: int) -> Chunk:
+    """A short cosine schedule as one chunk, without batches, since the kernels draw their own."""
     return next(plan(Schedule(steps, cosine=True, kl_weight=0.7), 1, [], steps))
 
 
