@@ -67,6 +67,8 @@ def _row_numbers(text: str) -> list[int]:
     spans = [part.strip().split("-") for part in text.split(",")]
     if not all(len(span) <= 2 and all(end.isdecimal() and len(end) < 8 for end in span) for span in spans):
         raise argparse.ArgumentTypeError(f"expected row numbers such as 2 or 2,10-12, got {text!r}")
+    if any(int(span[0]) > int(span[-1]) for span in spans):
+        raise argparse.ArgumentTypeError(f"a range starts with its lower end, as 10-12 does; got {text!r}")
     return [row for span in spans for row in range(int(span[0]), int(span[-1]) + 1)]
 
 

@@ -22,10 +22,10 @@ from add_nbs.sampling.kernel import Fused
 from add_nbs.sampling.likelihoods import Categorical, Count, Gaussian, StudentT, known_noise
 from add_nbs.sampling.link import Link
 from add_nbs.sampling.logistic import LogisticMixture
-from add_nbs.sampling.minibatches import BatchOrders, Tiling, batch_sweeps, coin_words
+from add_nbs.sampling.minibatches import BatchSweepInputs, Tiling, batch_sweeps, coin_words
 from add_nbs.sampling.model import PRIORS, Model
 from add_nbs.sampling.network import Network
-from add_nbs.sampling.steps import Chains, Orders, Posterior, exact_sweeps
+from add_nbs.sampling.steps import Chains, Posterior, SweepInputs, exact_sweeps
 from add_nbs.training import cuda_graphs
 from add_nbs.training.schedules import TrainingSet
 
@@ -68,8 +68,13 @@ def orders_for(model, data, size=0.1, limit=1e3):
     gammas[:, 0, ::2] = 0  # these nodes are held
     tiles = rng.integers(tiling.tiles, size=(2, 3, 4, tiling.picked), dtype="i4")
     coins = rng.integers(-(2**31), 2**31, (2, 3, 4, coin_words(len(model.network.filled))), "i4")
-    on_batches = BatchOrders(tiles, coins, gammas, np.full(3, 0.005), np.r_[0, 0.5, 1], 20)
-    return state, tiling, on_batches, Orders(rng.normal(size=(2, 3, d)).astype("f4"), gammas, sizes, 4, limit)
+    on_batches = BatchSweepInputs(tiles, coins, gammas, np.full(3, 0.005), np.r_[0, 0.5, 1], 20)
+    return (
+        state,
+        tiling,
+        on_batches,
+        SweepInputs(rng.normal(size=(2, 3, d)).astype("f4"), gammas, sizes, 4, limit),
+    )
 
 
 def both_engines(model, data, device="cpu", **how):

@@ -123,11 +123,12 @@ class Census:
 
     def doomed_inputs(self, choice: Choice) -> dict[Any, Tensor]:
         """For each converted layer, a mask of the inputs that it does not read under a choice."""
+        layers: dict[str, Any] = bayes_layers(self.net)
         masks = {
             layer: torch.full_like(
                 layer.scales.log_lam, self._branch_of(name) in choice.gone, dtype=torch.bool
             )
-            for name, layer in bayes_layers(self.net).items()
+            for name, layer in layers.items()
         }
         for group, units in zip(self.groups, choice.units, strict=True):
             kept = units.repeat_interleave(group.units.shape[1])

@@ -10,7 +10,7 @@ import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import product
 from typing import Any
@@ -61,10 +61,11 @@ def _traffic(net: nn.Module, x: Any) -> dict[str, dict[str, Tensor]]:
             rows = inputs[0].movedim(axis, -1).flatten(0, -2)
             seen[name] |= {"mean": rows.mean(0), "variance": rows.var(0)}
 
-    hooks = [m.register_forward_hook(partial(note, n)) for n, m in net.named_modules() if _has_weights(m)]
-    _outputs(net, x)
-    for hook in hooks:
-        hook.remove()
+    with ExitStack() as hooks:
+        for name, module in net.named_modules():
+            if _has_weights(module):
+                hooks.enter_context(module.register_forward_hook(partial(note, name)))
+        _outputs(net, x)
     return seen
 
 

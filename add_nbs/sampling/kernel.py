@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from .gibbs import EXTREME
-from .minibatches import FORGETTING, FRICTION, TILE, BatchOrders, Tiling
+from .minibatches import FORGETTING, FRICTION, TILE, BatchSweepInputs, Tiling
 from .model import Model
 from .passes import backward, begin_pull, end_pull, forward, passes_of, workspace
 from .slopes import likelihood_fields, tile_slopes
-from .steps import Chains, Orders, Seen
+from .steps import Chains, SweepInputs, SweepStats
 from ..training.schedules import TrainingSet
 from ..training.simd.arrays import clear
 from add_nbs.training.simd.lanes import (
@@ -158,7 +158,7 @@ def _force(s: Record) -> float:
 
 
 @part
-def _glide(s: Record, step: float, length: int, limit: float) -> float:
+def _trajectory(s: Record, step: float, length: int, limit: float) -> float:
     """The steps of one sweep. The result is their mean squared energy error, or -1 if they were undone."""
     for i in range(0, s.size, LANES):
         store(s.old_theta, i, load(s.theta, i))
@@ -191,7 +191,7 @@ def _exact_sweeps(
         for i in range(0, s.size, LANES):
             store(s.scale, i, 1 / sqrt(load(s.precision, i) + load(s.curvature, i)))
         _turn(s.velocity, np.float64(1), np.int64(noise[sweep].ctypes.data), np.float64(1), s.size)
-        error = _glide(s, np.float64(sizes[sweep]), length, limit)
+        error = _trajectory(s, np.float64(sizes[sweep]), length, limit)
         errors, undone = errors + (limit**2 if error < 0 else error), undone + (error < 0)
         for i in range(0, 0 if error < 0 else s.size, LANES):
             store(s.pulls, i, load(s.pulls, i) + load(s.pull, i) * load(s.pull, i))
@@ -235,14 +235,16 @@ class Fused:
             array[c] = self.fields[name][places[name]]
         return result
 
-    def batch_sweeps(self, tiling: Tiling, chains: Chains, orders: BatchOrders) -> None:
+    def batch_sweeps(self, tiling: Tiling, chains: Chains, orders: BatchSweepInputs) -> None:
         """As the torch function of this name."""
         for c in range(len(chains.theta)):
             self._run(chains, c, _batch_sweeps, tuple(tiling), (*(a[c] for a in orders[:3]), *orders[3:]))
 
-    def exact_sweeps(self, chains: Chains, orders: Orders) -> Seen:
+    def exact_sweeps(self, chains: Chains, orders: SweepInputs) -> SweepStats:
         """As the torch function of this name."""
-        seen = Seen(np.zeros(len(chains.theta)), np.zeros(len(chains.theta)), np.zeros_like(chains.theta))
+        seen = SweepStats(
+            np.zeros(len(chains.theta)), np.zeros(len(chains.theta)), np.zeros_like(chains.theta)
+        )
         noise = aligned(orders.noise.shape[1], len(self.filled))
         for c in range(len(chains.theta)):
             noise[:, self.filled] = orders.noise[c]

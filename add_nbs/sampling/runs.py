@@ -20,9 +20,9 @@ from scipy.sparse.linalg import lsqr
 from ..errors import UserError, require_choice, require_count, require_positive
 from .kernel import Fused
 from .likelihoods import LOG_SCALE_OFFSET, Categorical
-from .minibatches import BatchOrders, Tiling, batch_sweeps, coin_words
+from .minibatches import BatchSweepInputs, Tiling, batch_sweeps, coin_words
 from .model import Model
-from .steps import Chains, Orders, Posterior, Seen, exact_sweeps
+from .steps import Chains, Posterior, SweepInputs, SweepStats, exact_sweeps
 from ..training.schedules import Batches, Check, TrainingSet, go_on
 
 # %% ../../nbs/sampling/16_runs.ipynb #6bbecc11
@@ -223,7 +223,7 @@ def on_batches(run: Run, steps: int, draws: int) -> list[np.ndarray]:
             n = at.stop - at.start
             tiles = np.stack([own.take(n * length * tiling.picked).reshape(n, length, -1) for own in picks])
             coins, gammas = run.random(partial(_coins, (n, length, words))), run.gammas(n) * learns[at, None]
-            orders = BatchOrders(tiles, coins, gammas, rates[at], heats[at], run.batch_steps)
+            orders = BatchSweepInputs(tiles, coins, gammas, rates[at], heats[at], run.batch_steps)
             run.batch_sweeps(tiling, run.chains, orders)
             run.batch_steps += n * length
         thetas.append(run.chains.theta.copy())
@@ -235,7 +235,7 @@ PACES = 0.5, 1.0  # the range of a sweep's step size, as shares of the tuned one
 LIMIT = 20.0  # times the usual energy error
 
 
-def _exact_round(run: Run, sweeps: int, length: int, size: np.ndarray) -> Seen:
+def _exact_round(run: Run, sweeps: int, length: int, size: np.ndarray) -> SweepStats:
     """Make some sweeps on all rows, at about this step `size` for each chain."""
     d, seen = run.model.network.size, []
     for at in run.stretches(sweeps, length, run.rows):
@@ -244,8 +244,8 @@ def _exact_round(run: Run, sweeps: int, length: int, size: np.ndarray) -> Seen:
         noise *= np.sqrt(np.expm1(2 * length / MEMORY) / d, dtype=np.float32)
         sizes = (size[:, None] * [rng.uniform(*PACES, n) for rng in run.streams]).astype("f4")
         limit = LIMIT * np.sqrt(run.stepping.energy * d)
-        seen.append(run.exact_sweeps(run.chains, Orders(noise, run.gammas(n), sizes, length, limit)))
-    return Seen(*(np.sum(kind, 0) for kind in zip(*seen, strict=True)))
+        seen.append(run.exact_sweeps(run.chains, SweepInputs(noise, run.gammas(n), sizes, length, limit)))
+    return SweepStats(*(np.sum(kind, 0) for kind in zip(*seen, strict=True)))
 
 # %% ../../nbs/sampling/16_runs.ipynb #07df3f13
 ROUNDS = 40  # the fewest in a stage that has sweeps enough

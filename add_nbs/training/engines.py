@@ -22,7 +22,7 @@ from ..networks.base import BayesianNetwork
 from .cuda_graphs import GraphEngine
 from .gpu.admission import device_name, why_no_kernels
 from .gpu.engine import TritonEngine
-from .gpu.launcher import ELSEWHERE
+from .gpu.launcher import REMOTE_TRAINER
 from .gpu.packing import kernel_for
 from .schedules import Check, Chunk, TrainingSet, go_on
 from .separate_engine import SeparateEngine, stackable
@@ -75,7 +75,7 @@ def engine_for(engine: str, nets: Sequence[BayesianNetwork], device: torch.devic
     require_choice("engine", engine, _CANDIDATES)
     if engine in ("auto", "torch") and not all(map(stackable, nets)):
         return SeparateEngine
-    has_gpu = engine == "auto" and (device.type == "cuda" or ELSEWHERE.get() is not None)
+    has_gpu = engine == "auto" and (device.type == "cuda" or REMOTE_TRAINER.get() is not None)
     for candidate in _CANDIDATES["triton"] * has_gpu + _CANDIDATES[engine]:
         if all(candidate.supports(net, device) for net in nets):
             return candidate
@@ -117,7 +117,7 @@ def make_engine(
     if data[0].x.ndim > 2:
         kind = SeparateEngine
     elif (
-        kind is TritonEngine and device.type == "cuda" and ELSEWHERE.get() is None
+        kind is TritonEngine and device.type == "cuda" and REMOTE_TRAINER.get() is None
     ):  # or else it is tested there
         kind = _on_gpu(nets, engine, device)
     elif kind is TorchEngine and engine == "auto":

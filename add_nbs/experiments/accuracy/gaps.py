@@ -42,7 +42,7 @@ PUBLISHED = {  # the inputs, and the best mean log-likelihood
 def gap_split(X: np.ndarray, column: int) -> tuple[np.ndarray, np.ndarray]:
     """The numbers of the training rows, and of the test rows: the middle third by this column."""
     order, third = np.argsort(X[:, column].astype(np.longdouble)), round(len(X) / 3)
-    end = len(X) - third - (len(X) == 1599)
+    end = len(X) - third - (len(X) == 1599)  # the published splits of wine stop a row short
     return np.r_[order[:third], order[end:]], order[third:end]
 
 # %% ../../../nbs/results/accuracy/09_gaps.ipynb #1758fa80

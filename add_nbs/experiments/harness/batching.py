@@ -25,7 +25,7 @@ from threadpoolctl import threadpool_limits
 from ...errors import DivergenceError
 from .experiment import Job, Outcome
 from .runner import Finished, run_job, start_worker
-from ...training.gpu.launcher import ELSEWHERE, train_packed
+from ...training.gpu.launcher import REMOTE_TRAINER, train_packed
 
 # %% ../../../nbs/experiments/harness/09_batching.ipynb #fadb0266
 _EVENTS: dict[int, SimpleQueue] = {}  # by job: its requests, and then its outcomes or its error
@@ -41,7 +41,7 @@ def _begin(number: int, job: Job) -> tuple[Any, float]:
         return answer.result()
 
     def work() -> None:
-        ELSEWHERE.set(ask)
+        REMOTE_TRAINER.set(ask)
         try:
             events.put((None, run_job(number, job)[1]))
         except BaseException as error:  # `_resume` raises it

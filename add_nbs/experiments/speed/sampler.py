@@ -31,9 +31,9 @@ from .measured import Measured, versions_of
 from .sampler_peer import jax_batch_sweeps, jax_exact_sweeps
 from ...isolation import isolated
 from ...sampling.kernel import Fused
-from ...sampling.minibatches import BatchOrders, Tiling, coin_words
+from ...sampling.minibatches import BatchSweepInputs, Tiling, coin_words
 from ...sampling.runs import SWEEP
-from ...sampling.steps import Chains, Orders
+from ...sampling.steps import Chains, SweepInputs
 
 # %% ../../../nbs/experiments/speed/09_sampler.ipynb #fbb2691a
 def prepared(engine: str, step: str, rows: int, columns: int, sweeps: int) -> tuple[Callable, Chains, Any]:
@@ -54,10 +54,10 @@ def prepared(engine: str, step: str, rows: int, columns: int, sweeps: int) -> tu
     if step == "exact":
         noise, sizes = rng.normal(0, 0.01, (1, sweeps, d)).astype("f4"), np.full((1, sweeps), 0.01, "f4")
         run = Fused(model, data).exact_sweeps if engine == "fused" else jax_exact_sweeps(model, data, SWEEP)
-        return run, chains, Orders(noise, gammas, sizes, SWEEP, 1e15)
+        return run, chains, SweepInputs(noise, gammas, sizes, SWEEP, 1e15)
     tiles = rng.integers(tiling.tiles, size=(1, sweeps, SWEEP, tiling.picked), dtype="i4")
     coins = rng.integers(-(2**31), 2**31, (1, sweeps, SWEEP, coin_words(len(model.network.filled))), "i4")
-    orders = BatchOrders(tiles, coins, gammas, np.full(sweeps, 1e-3), np.ones(sweeps), 100)
+    orders = BatchSweepInputs(tiles, coins, gammas, np.full(sweeps, 1e-3), np.ones(sweeps), 100)
     if engine == "fused":
         return partial(Fused(model, data).batch_sweeps, tiling), chains, orders
     return jax_batch_sweeps(model, data, tiling), chains, orders

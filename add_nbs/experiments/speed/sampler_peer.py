@@ -14,9 +14,9 @@ import torch
 
 from ...sampling.likelihoods import LOG_SCALE_OFFSET
 from ...sampling.logistic import LOGIT_OFFSET
-from ...sampling.minibatches import FORGETTING, FRICTION, BatchOrders, Tiling
+from ...sampling.minibatches import FORGETTING, FRICTION, BatchSweepInputs, Tiling
 from ...sampling.model import Model
-from ...sampling.steps import Chains, Orders
+from ...sampling.steps import Chains, SweepInputs
 from ...training.schedules import TrainingSet
 
 # %% ../../../nbs/experiments/speed/10_sampler_peer.ipynb #8d07fe73
@@ -70,7 +70,7 @@ def _kick(u: Any, force: Any, h: Any) -> tuple[Any, Any]:
     return u / jnp.linalg.norm(u), (len(u) - 1) * (delta + jnp.log((1 + c + (1 - c) * z * z) / 2))
 
 # %% ../../../nbs/experiments/speed/10_sampler_peer.ipynb #a0447ecb
-def jax_exact_sweeps(model: Model, data: TrainingSet, length: int) -> Callable[[Chains, Orders], None]:
+def jax_exact_sweeps(model: Model, data: TrainingSet, length: int) -> Callable[[Chains, SweepInputs], None]:
     """A function that carries out orders for the first chain, in sweeps of `length` steps."""
     import jax
     import jax.numpy as jnp
@@ -96,7 +96,7 @@ def jax_exact_sweeps(model: Model, data: TrainingSet, length: int) -> Callable[[
 
     run = jax.jit(lambda state, orders: jax.lax.scan(sweep, state, orders)[0])
 
-    def carry_out(chains: Chains, orders: Orders) -> None:
+    def carry_out(chains: Chains, orders: SweepInputs) -> None:
         state = *(array[0] for array in vars(chains).values()), orders.limit
         chains.theta[0], chains.velocity[0], chains.values[0], *_ = run(
             state, tuple(a[0] for a in orders[:3])
@@ -107,7 +107,7 @@ def jax_exact_sweeps(model: Model, data: TrainingSet, length: int) -> Callable[[
 # %% ../../../nbs/experiments/speed/10_sampler_peer.ipynb #9ec111e7
 def jax_batch_sweeps(
     model: Model, data: TrainingSet, tiling: Tiling
-) -> Callable[[Chains, BatchOrders], None]:
+) -> Callable[[Chains, BatchSweepInputs], None]:
     """The same for sweeps on minibatches, after the first hundred steps."""
     import jax
     import jax.numpy as jnp
@@ -136,7 +136,7 @@ def jax_batch_sweeps(
 
     run = jax.jit(lambda state, orders: jax.lax.scan(sweep, state, orders)[0])
 
-    def carry_out(chains: Chains, orders: BatchOrders) -> None:
+    def carry_out(chains: Chains, orders: BatchSweepInputs) -> None:
         found = run(tuple(a[0] for a in vars(chains).values()), (*(a[0] for a in orders[:3]), *orders[3:5]))
         chains.theta[0], chains.velocity[0], chains.values[0], chains.curvature[0] = found
 

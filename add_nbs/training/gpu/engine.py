@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...networks.base import BayesianNetwork
-from .launcher import ELSEWHERE, Resident, launcher_of
+from .launcher import REMOTE_TRAINER, Resident, launcher_of
 from .packing import Layout, kernel_for
 from ..schedules import Check, Chunk, go_on
 from ..torch_engine import Engine
@@ -31,13 +31,13 @@ class TritonEngine(Engine):
     def __post_init__(self) -> None:
         fits = zip(self.nets, self.data, self.seeds, strict=True)
         self.layouts = [Layout(net, rows, self.batch_size, seed) for net, rows, seed in fits]
-        self.packs, self.elsewhere = [layout.packed for layout in self.layouts], ELSEWHERE.get()
+        self.packs, self.elsewhere = [layout.packed for layout in self.layouts], REMOTE_TRAINER.get()
         self.resident = None if self.elsewhere else Resident(self.packs, self.device)
 
     @classmethod
     def supports(cls, net: BayesianNetwork, device: torch.device) -> bool:
         """Networks that have a kernel, where it can run."""
-        return kernel_for(net) is not None and (ELSEWHERE.get() is not None or triton_runs_on(device))
+        return kernel_for(net) is not None and (REMOTE_TRAINER.get() is not None or triton_runs_on(device))
 
     def run(self, chunk: Chunk, check: Check = go_on) -> Tensor:
         if self.resident:
