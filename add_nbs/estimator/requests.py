@@ -35,7 +35,7 @@ class Effort(NamedTuple):
 EFFORTS = {
     "fast": Effort(np.inf, 1, 1, 0.15),
     "default": Effort(0.012, 5, 1, 1.0),
-    "best": Effort(-0.002, 7, 2, 2.0),
+    "best": Effort(-np.inf, 7, 2, 2.0),  # slow gains add up, though no one round shows them
 }
 
 
