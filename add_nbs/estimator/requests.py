@@ -30,12 +30,15 @@ class Effort(NamedTuple):
     rounds: int  # how often it may do so
     members: int  # the factor on the chains or networks, and on the draws
     steps: float  # the factor on the steps that no left-out row steers
+    opening: (
+        float  # the factor on the first search and the rounds: fine detail is found while the noise is pinned
+    )
 
 
 EFFORTS = {
-    "fast": Effort(np.inf, 1, 1, 0.15),
-    "default": Effort(0.012, 5, 1, 1.0),
-    "best": Effort(-np.inf, 7, 2, 2.0),  # slow gains add up, though no one round shows them
+    "fast": Effort(np.inf, 1, 1, 0.15, 0.45),
+    "default": Effort(0.012, 5, 1, 1.0, 1.0),
+    "best": Effort(-0.002, 3, 2, 2.0, 12.0),
 }
 
 

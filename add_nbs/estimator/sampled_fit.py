@@ -77,7 +77,9 @@ def pace_for(request: Request, n_rows: int, batch_size: int, size: int, n_left_o
         return Pace(total / SPLIT, 1, np.inf, total)
     least = effort.steps * UNSTEERED * UNIT * FEWEST_ROWS / n_left_out * min(1, LARGE / size)
     rounds = max(1, effort.rounds - max(0, round(np.log2(size / LARGE))))
-    return Pace(unit * min(1, 3 * effort.steps), rounds, effort.worthwhile, least=least)
+    return Pace(
+        max(UNIT * effort.opening, unit * min(1, effort.opening)), rounds, effort.worthwhile, least=least
+    )
 
 # %% ../../nbs/estimator/08_sampled_fit.ipynb #7983fc9b
 def carried_over(old: Draws | None, features: Features, model: Model, chains: int) -> np.ndarray | None:
