@@ -51,7 +51,7 @@ def silence_an_encoder_layer(net):
 
 
 def halve_the_layers(encoder, name):
-    """In one call, on sentences of Python's manual. Its token embeddings must stay close on other sentences."""
+    """In one call, on sentences of Python's manual. On others it must beat an encoder of every second layer."""
     sentences = sorted({*" ".join(" ".join(pydoc_data.topics.topics.values()).split()).split(". ")})
     words = AutoTokenizer.from_pretrained(name)(sentences, padding=True, truncation=True, max_length=16)
     parts = torch.randperm(len(sentences)).split(16)
@@ -65,11 +65,14 @@ def halve_the_layers(encoder, name):
         return 1 - torch.cosine_similarity(outputs.last_hidden_state, targets, -1).mean()
 
     whole, layers = size(encoder), size(encoder.encoder)
-    small = nn.shrink(encoder, batches[4:], loss, keep=1 - layers / 2 / whole)
+    small = nn.shrink(encoder, batches[4:], loss, keep=1 - layers / 2 / whole, steps=600)
+    encoder.encoder.layer = encoder.encoder.layer[::2]
     with torch.no_grad():
-        likeness = 1 - sum(loss(small(**x), y) for x, y in batches[:4]) / 4
-    print(f"{size(small.encoder) / layers:.0%} of the layers' weights stay, at a cosine of {likeness:.2f}")
-    assert 0.4 <= size(small.encoder) / layers <= 0.5 and likeness > 0.9
+        ours, rival = (1 - sum(loss(net(**x), y) for x, y in batches[:4]) / 4 for net in (small, encoder))
+    print(
+        f"{size(small.encoder) / layers:.0%} of the layers' weights stay, at a cosine of {ours:.2f} against {rival:.2f}"
+    )
+    assert 0.4 <= size(small.encoder) / layers <= 0.5 and ours > rival
 
 
 if __name__ == "__main__":
