@@ -233,18 +233,15 @@ def compact(results: Results) -> pd.DataFrame:
 
 def _compact(results: Results) -> pd.DataFrame:
     """The table from `compact`, with headings and numbers formatted for display."""
-    ways = {
-        "error over the model's": ".3f",
-        "weights": ",.0f",
-        "time added to the fit": ".0%",
-        "splits within tolerance": ".0%",
+    ways: dict[str, Callable[[float], str]] = {
+        "error over the model's": "{:.3f}".format,
+        "weights": "{:,.0f}".format,
+        # The share divides by a difference of two timings, which is noise once the search takes most of the fit.
+        "time added to the fit": lambda share: f"{share:.0%}" if share <= 1 else "over 100%",
+        "splits within tolerance": "{:.0%}".format,
     }
     found = compact(results).set_axis(list(ways), axis=1)
-    return (
-        found.apply(lambda column: column.map(f"{{:{ways[column.name]}}}".format))
-        .rename_axis("table")
-        .reset_index()
-    )
+    return found.apply(lambda column: column.map(ways[column.name])).rename_axis("table").reset_index()
 
 
 def tables(results: Results) -> dict[str, pd.DataFrame]:
