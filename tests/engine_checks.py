@@ -11,12 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from add_nbs.baselines.vmg import VMGNet
+from add_nbs.kernels.lanes import aligned, kernel
+from add_nbs.kernels.maths import draw_normals
 from add_nbs.networks.horseshoe import HorseshoeNet
 from add_nbs.training import cuda_graphs
 from add_nbs.training.engines import FusedEngine
 from add_nbs.training.schedules import Schedule, TrainingSet, plan
-from add_nbs.training.simd.lanes import aligned, kernel
-from add_nbs.training.simd.maths import draw_normals
 from add_nbs.training.torch_engine import TorchEngine
 
 SEED = 11

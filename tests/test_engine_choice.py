@@ -95,10 +95,10 @@ def test_the_digest_of_a_fit_covers_the_code_that_it_runs(monkeypatch):
     profile = load_profile("quick")
     tasks = {fit.task.__module__ for id in CATALOGUE for fit in find_experiment(id).fits(profile)}
     behind = {task.removeprefix("add_nbs.experiments."): modules_behind(task, monkeypatch) for task in tasks}
-    shared = {"training.fused.resnet", "training.simd.lanes", "priors.scales", "networks.families", "mixture"}
+    shared = {"training.fused.resnet", "kernels.lanes", "priors.scales", "networks.families", "mixture"}
     assert shared | {"baselines.fused_dropout", "baselines.pbp"} <= behind["depth.fits"]
     assert shared | {"baselines.fused_vmg", "training.fused.horseshoe"} <= behind["horseshoe.fits"]
     assert (
-        shared | {"estimator.draws", "sampling.kernel", "estimator.several_targets"}
+        shared | {"estimator.predict.draws", "sampling.kernel", "estimator.several_targets"}
         <= behind["accuracy.contenders"]
     )

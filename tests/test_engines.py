@@ -183,7 +183,7 @@ def test_compilation_is_cached_between_runs():
 OTHER_TILES = """
 from numba.core import codegen, config
 config.CPU_FEATURES = "" if "+avx512f" in codegen.get_host_cpu_features() else "+avx512f"
-import add_nbs.training.simd.arrays
+import add_nbs.kernels.arrays
 config.CPU_FEATURES = ""
 """
 

@@ -25,7 +25,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from add_nbs import BNNClassifier, BNNRegressor, HalfCauchy, load
 from add_nbs.errors import DataError, UserError
-from add_nbs.estimator import requests, variational_fit
+from add_nbs.estimator import requests
+from add_nbs.estimator.fit import variational_fit
 from add_nbs.sampling.model import PRIORS
 from add_nbs.tables.columns import DataWarning
 from add_nbs.training import depth_search

@@ -10,7 +10,7 @@ import pytest
 from add_nbs import BNNClassifier, BNNRegressor, DataError
 from add_nbs.cli import main
 from add_nbs.errors import UserError
-from add_nbs.estimator.encoding import Encoder
+from add_nbs.estimator.inputs.encoding import Encoder
 from add_nbs.tables.columns import idle_columns
 from add_nbs.tables.reading import read_table
 

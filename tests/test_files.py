@@ -15,7 +15,7 @@ from test_hosts import KINDS, X, Y
 from add_nbs import BNNRegressor, load
 from add_nbs.cli import main
 from add_nbs.errors import DataError
-from add_nbs.estimator import memory
+from add_nbs.estimator.fit import memory
 from add_nbs.files import open_atomically, write_atomically
 
 POSIX = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")

@@ -18,7 +18,7 @@ import xlwt
 from numpy.testing import assert_allclose, assert_array_equal
 
 from add_nbs.errors import UserError
-from add_nbs.estimator.encoding import Encoder
+from add_nbs.estimator.inputs.encoding import Encoder
 from add_nbs.tables import unpacking
 from add_nbs.tables.reading import read_table
 

@@ -13,7 +13,7 @@ from add_nbs import BNNRegressor, load
 from add_nbs.commands.fit_table import fit_table
 from add_nbs.commands.predict_table import predict_table
 from add_nbs.errors import UserError
-from add_nbs.estimator.encoding import Encoder, Rule
+from add_nbs.estimator.inputs.encoding import Encoder, Rule
 from add_nbs.tables.columns import DataWarning, kind_of, values
 
 TINY = {"depth": 1, "width": 6, "members": 1, "steps": 200, "noise": "constant", "random_state": 0}

@@ -19,11 +19,11 @@ from sklearn.feature_selection import RFE, SelectFromModel, SequentialFeatureSel
 
 from add_nbs import BayesResNet, BNNClassifier, BNNRegressor, HorseshoeNet, load, nn
 from add_nbs.errors import UserError
-from add_nbs.estimator import memory, variational_fit
+from add_nbs.estimator.fit import memory, variational_fit
+from add_nbs.kernels.lanes import kernel
 from add_nbs.tables.columns import DataWarning
 from add_nbs.training import progress
 from add_nbs.training.schedules import Schedule, TrainingSet
-from add_nbs.training.simd.lanes import kernel
 from add_nbs.training.train import train
 
 pytestmark = pytest.mark.filterwarnings("ignore::add_nbs.DataWarning")

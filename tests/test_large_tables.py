@@ -12,8 +12,9 @@ from sklearn.exceptions import NotFittedError
 from threadpoolctl import threadpool_limits
 
 from add_nbs import BNNRegressor
-from add_nbs.estimator import sampled_fit, scaling, variational_fit
-from add_nbs.estimator.scaling import mean_and_scale
+from add_nbs.estimator.fit import sampled_fit, variational_fit
+from add_nbs.estimator.inputs import scaling
+from add_nbs.estimator.inputs.scaling import mean_and_scale
 from add_nbs.experiments.speed import large_tables
 from add_nbs.experiments.speed.large_tables import Case
 from add_nbs.sampling import chains, runs

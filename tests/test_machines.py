@@ -21,7 +21,7 @@ from add_nbs.training.threads import one_torch_thread
 
 HERE = Path(__file__).parent
 KERNELS = """
-from add_nbs.training.simd.lanes import Records, kernel, part
+from add_nbs.kernels.lanes import Records, kernel, part
 
 def times(factor):
     @part

@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose
 import add_nbs
 from add_nbs import BNNClassifier, BNNRegressor
 from add_nbs.errors import UserError
-from add_nbs.estimator.serving import onnx_files
-from add_nbs.estimator.serving.onnx_files import WithSpread, write_onnx
+from add_nbs.estimator.io import onnx_files
+from add_nbs.estimator.io.onnx_files import WithSpread, write_onnx
 from add_nbs.estimator.several_targets import SideBySide
 
 rng = np.random.default_rng(0)

@@ -15,8 +15,8 @@ from sklearn.model_selection import cross_validate
 from add_nbs import BNNClassifier, BNNRegressor, load
 from add_nbs.cli import main
 from add_nbs.errors import UserError
-from add_nbs.estimator.extents import concordance
-from add_nbs.estimator.recalibrated import Calibration
+from add_nbs.estimator.inputs.extents import concordance
+from add_nbs.estimator.predict.calibration import Calibration
 
 rng = np.random.default_rng(0)
 X = pd.DataFrame(rng.normal(size=(4000, 3)), columns=list("abc"))

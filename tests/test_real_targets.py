@@ -13,7 +13,7 @@ from sklearn.feature_selection import SelectFromModel
 
 from add_nbs import BNNClassifier, BNNRegressor, load
 from add_nbs.errors import UserError
-from add_nbs.estimator.report import page as report
+from add_nbs.estimator.io import report
 from add_nbs.tables.columns import DataWarning
 
 both = pytest.mark.parametrize("inference", ["sampled", "variational"])

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from add_nbs import BNNClassifier, BNNRegressor, DataError
 from add_nbs.commands.held_out import held_out_rows
-from add_nbs.estimator.encoding import Encoder
+from add_nbs.estimator.inputs.encoding import Encoder
 from add_nbs.tables.reading import read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::add_nbs.tables.columns.DataWarning")

@@ -10,10 +10,10 @@ import pytest
 from sklearn.exceptions import NotFittedError
 
 from add_nbs.errors import UserError
-from add_nbs.estimator.effects import Sweep
 from add_nbs.estimator.estimators import BNNClassifier, BNNRegressor, load
-from add_nbs.estimator.report import page as report
-from add_nbs.estimator.report.pictures import draw_effect
+from add_nbs.estimator.io import report
+from add_nbs.estimator.io.pictures import draw_effect
+from add_nbs.estimator.predict.effects import Sweep
 from add_nbs.sampling.model import PRIORS
 
 pytestmark = pytest.mark.filterwarnings(

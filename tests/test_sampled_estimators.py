@@ -13,8 +13,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from add_nbs import BNNClassifier, BNNRegressor, load
 from add_nbs.errors import UserError
-from add_nbs.estimator import fitting, sampled_fit
-from add_nbs.estimator.report.page import write_report
+from add_nbs.estimator.fit import sampled_fit
+from add_nbs.estimator.fit import target_fit as fitting
+from add_nbs.estimator.io.report import write_report
 from add_nbs.experiments.accuracy.small_problems import small_problem
 from add_nbs.sampling.model import PRIORS
 from add_nbs.tables.columns import DataWarning

@@ -24,8 +24,9 @@ from add_nbs import BNNClassifier, BNNRegressor, load
 from add_nbs.cli import main
 from add_nbs.commands.held_out import held_out_rows, score
 from add_nbs.errors import UserError
-from add_nbs.estimator import estimators, fitting
-from add_nbs.estimator.report import page as report
+from add_nbs.estimator import estimators
+from add_nbs.estimator.fit import target_fit as fitting
+from add_nbs.estimator.io import report
 from add_nbs.tables.columns import DataWarning
 
 TINY = dict(depth=1, width=6, members=1, steps=300, learning_rate=0.03, noise="constant", random_state=0)

@@ -11,7 +11,7 @@ from test_summary_rows import houses, summary
 
 from add_nbs import BNNClassifier
 from add_nbs.errors import UserError
-from add_nbs.estimator.doubts import without_summary_rows
+from add_nbs.estimator.inputs.data_checks import without_summary_rows
 from add_nbs.tables.reading import read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::add_nbs.tables.columns.DataWarning")

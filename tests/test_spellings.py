@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from add_nbs.commands.fit_table import split_table
 from add_nbs.errors import UserError
-from add_nbs.estimator.doubts import missing_codes, row_counters
-from add_nbs.estimator.encoding import Encoder, Rule
+from add_nbs.estimator.inputs.data_checks import missing_codes, row_counters
+from add_nbs.estimator.inputs.encoding import Encoder, Rule
 from add_nbs.tables.columns import DataWarning
 from add_nbs.tables.reading import read_table
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from add_nbs.errors import DataError
-from add_nbs.estimator.doubts import without_summary_rows
+from add_nbs.estimator.inputs.data_checks import without_summary_rows
 from add_nbs.tables.columns import DataWarning
 from add_nbs.tables.reading import read_table
 from add_nbs.tables.summary_rows import find_summaries

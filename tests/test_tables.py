@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from add_nbs.errors import UserError
-from add_nbs.estimator.encoding import Encoder
+from add_nbs.estimator.inputs.encoding import Encoder
 from add_nbs.tables import layout
 from add_nbs.tables.columns import DataWarning
 from add_nbs.tables.reading import read_table

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from .dropout import Dense, DropoutNet
-from ..training.fused.fit import FusedFit, likelihood_gradient, load_batch
-from ..training.simd.arrays import adam, product, transpose
-from add_nbs.training.simd.lanes import (
+from ..kernels.arrays import adam, product, transpose
+from add_nbs.kernels.lanes import (
     FLUSH_TINY,
     LANES,
     Record,
@@ -31,7 +30,8 @@ from add_nbs.training.simd.lanes import (
     total,
     where,
 )
-from ..training.simd.maths import draw_normals
+from ..kernels.maths import draw_normals
+from ..training.fused.fit import FusedFit, likelihood_gradient, load_batch
 
 # %% ../../nbs/baselines/04_fused_dropout.ipynb #abf2439d
 @part

@@ -25,9 +25,8 @@ from add_nbs.baselines.vmg import (
     kl_constant,
     noise_reward,
 )
-from ..training.fused.fit import FusedFit, likelihood_gradient, load_batch
-from ..training.simd.arrays import adam, clear, product, transpose
-from add_nbs.training.simd.lanes import (
+from ..kernels.arrays import adam, clear, product, transpose
+from add_nbs.kernels.lanes import (
     FLUSH_TINY,
     LANES,
     Address,
@@ -50,7 +49,8 @@ from add_nbs.training.simd.lanes import (
     total,
     where,
 )
-from ..training.simd.maths import draw_normals, exp
+from ..kernels.maths import draw_normals, exp
+from ..training.fused.fit import FusedFit, likelihood_gradient, load_batch
 
 # %% ../../nbs/baselines/05_fused_vmg.ipynb #3be61db8
 @inlined

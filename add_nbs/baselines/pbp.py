@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..errors import DivergenceError, UserError, require_count
+from ..kernels.lanes import kernel, part
 from ..training.schedules import TrainingSet
-from ..training.simd.lanes import kernel, part
 
 # %% ../../nbs/baselines/02_pbp.ipynb #1d06ab58
 @part

@@ -22,14 +22,14 @@ from sklearn.base import clone
 
 from .held_out import assess, held_out_groups, held_out_rows, latest_rows
 from ..errors import DataError, UserError
-from ..estimator.calibration import FEWEST_ROWS
-from ..estimator.encoding import Encoder
 from ..estimator.estimators import BNNClassifier, BNNRegressor
-from ..estimator.extents import Extents, checked_extents
-from ..estimator.fitting import check_targets
-from ..estimator.given_targets import MAX_CLASSES
+from ..estimator.fit.recalibrate import FEWEST_ROWS
+from ..estimator.fit.target_fit import check_targets
+from ..estimator.inputs.encoding import Encoder
+from ..estimator.inputs.extents import Extents, checked_extents
+from ..estimator.inputs.targets import MAX_CLASSES
+from ..estimator.io.onnx_files import require_onnx
 from ..estimator.requests import request_with
-from ..estimator.serving.onnx_files import require_onnx
 from ..estimator.several_targets import no_signal
 from add_nbs.tables.columns import (
     DataWarning,
@@ -400,7 +400,7 @@ def fit_table(
             model.compact().to_onnx(compact.resolve())
             say(f"Wrote {compact}.")
         if report:
-            from add_nbs.estimator.report.page import write_report
+            from add_nbs.estimator.io.report import write_report
 
             notes += assessed["verdict"].split("\n")
             write_report(

@@ -19,9 +19,9 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from ..data.metrics import rmse
 from ..errors import DataError
-from ..estimator.copies import evidence
-from ..estimator.extents import WHOLE, Extents, concordance
-from ..estimator.scores import censored_log_probs, ranking_of_rarest
+from ..estimator.inputs.copies import evidence
+from ..estimator.inputs.extents import WHOLE, Extents, concordance
+from ..estimator.predict.scores import censored_log_probs, ranking_of_rarest
 from ..tables.columns import checked_values, counted, kind_of, labels, rounded
 from ..training.threads import side_by_side
 

@@ -22,7 +22,7 @@ import pyarrow as pa
 from .fit_table import check_output, fit_record, numbers_in
 from ..errors import DataError, UserError
 from ..estimator.estimators import load
-from ..estimator.extents import checked_extents
+from ..estimator.inputs.extents import checked_extents
 from ..estimator.remarks import merged
 from ..files import open_atomically
 from ..tables.columns import DataWarning, counted, listing, match_names

@@ -10,11 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..sampling.minibatches import TILE
-from ..sampling.network import Network
-from ..sampling.passes import backward, begin_pull, forward, passes_of, workspace
-from ..training.simd.arrays import adam
-from add_nbs.training.simd.lanes import (
+from ..kernels.arrays import adam
+from add_nbs.kernels.lanes import (
     FLUSH_TINY,
     LANES,
     Address,
@@ -29,7 +26,10 @@ from add_nbs.training.simd.lanes import (
     store,
     swap_float_mode,
 )
-from ..training.simd.maths import exp
+from ..kernels.maths import exp
+from ..sampling.minibatches import TILE
+from ..sampling.network import Network
+from ..sampling.passes import backward, begin_pull, forward, passes_of, workspace
 
 # %% ../../nbs/compact/04_descent.ipynb #d2bb650f
 @part

@@ -11,15 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from .gibbs import EXTREME
-from .minibatches import FORGETTING, FRICTION, TILE, BatchSweepInputs, Tiling
-from .model import Model
-from .passes import backward, begin_pull, end_pull, forward, passes_of, workspace
-from .slopes import likelihood_fields, tile_slopes
-from .steps import Chains, SweepInputs, SweepStats
-from ..training.schedules import TrainingSet
-from ..training.simd.arrays import clear
-from add_nbs.training.simd.lanes import (
+from ..kernels.arrays import clear
+from add_nbs.kernels.lanes import (
     FLUSH_TINY,
     LANES,
     Address,
@@ -41,6 +34,13 @@ from add_nbs.training.simd.lanes import (
     swap_float_mode,
     total,
 )
+from .gibbs import EXTREME
+from .minibatches import FORGETTING, FRICTION, TILE, BatchSweepInputs, Tiling
+from .model import Model
+from .passes import backward, begin_pull, end_pull, forward, passes_of, workspace
+from .slopes import likelihood_fields, tile_slopes
+from .steps import Chains, SweepInputs, SweepStats
+from ..training.schedules import TrainingSet
 
 # %% ../../nbs/sampling/13_kernel.ipynb #fd61127a
 @part

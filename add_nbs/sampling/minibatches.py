@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.lanes import LANES
 from .steps import Chains, Posterior
-from ..training.simd.lanes import LANES
 
 # %% ../../nbs/sampling/08_minibatches.ipynb #fd019be3
 FRICTION = 0.1

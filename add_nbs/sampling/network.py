@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.functional import embedding, silu
 
 from ..errors import require_choice, require_count
-from ..training.simd.lanes import padded
+from ..kernels.lanes import padded
 
 # %% ../../nbs/sampling/02_network.ipynb #3778df62
 def ramp_table(counts: tuple[int, ...], like: Tensor) -> tuple[Tensor, Tensor, Tensor]:

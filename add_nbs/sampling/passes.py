@@ -11,10 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from .minibatches import TILE
-from .network import Network
-from ..training.simd.arrays import WIDE, clear, transpose, transpose_piece
-from add_nbs.training.simd.lanes import (
+from ..kernels.arrays import WIDE, clear, transpose, transpose_piece
+from add_nbs.kernels.lanes import (
     LANES,
     Address,
     Record,
@@ -37,7 +35,9 @@ from add_nbs.training.simd.lanes import (
     to_float,
     where,
 )
-from ..training.simd.maths import cos_and_sin, exp
+from ..kernels.maths import cos_and_sin, exp
+from .minibatches import TILE
+from .network import Network
 
 # %% ../../nbs/sampling/14_passes.ipynb #691de51a
 _Strided = tuple[Address, int, int]  # where a matrix starts, and its steps down and across

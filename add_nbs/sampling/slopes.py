@@ -10,11 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..networks.likelihoods import DEGREES
-from .likelihoods import LOG_SCALE_OFFSET, Likelihood
-from .logistic import LOGIT_OFFSET, PARTS
-from .minibatches import TILE
-from add_nbs.training.simd.lanes import (
+from add_nbs.kernels.lanes import (
     LANES,
     Address,
     Record,
@@ -31,7 +27,11 @@ from add_nbs.training.simd.lanes import (
     total,
     where,
 )
-from ..training.simd.maths import exp, log
+from ..kernels.maths import exp, log
+from ..networks.likelihoods import DEGREES
+from .likelihoods import LOG_SCALE_OFFSET, Likelihood
+from .logistic import LOGIT_OFFSET, PARTS
+from .minibatches import TILE
 
 # %% ../../nbs/sampling/15_slopes.ipynb #1253a031
 @inlined

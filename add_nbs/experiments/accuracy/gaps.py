@@ -14,10 +14,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from scipy.stats import norm
 
-from ...estimator.away import Away
-from ...estimator.distribution import PredictiveDistribution
-from ...estimator.draws import Draws
 from ...estimator.estimators import BNNRegressor
+from ...estimator.predict.distribution import PredictiveDistribution
+from ...estimator.predict.draws import Draws
+from ...estimator.predict.extrapolation import Away
 from .contenders import scores_of
 from ..harness.experiment import Experiment, Fit, Job, Outcome, Results
 from ..harness.settings import Profile

@@ -19,10 +19,10 @@ import pandas as pd
 import torch
 
 from ...estimator.estimators import BNNRegressor
+from ...estimator.fit.sampled_fit import model_for
+from ...estimator.inputs.likelihood_choice import likelihood_for
+from ...estimator.inputs.scaling import learn_features, training_set
 from ...estimator.requests import Request
-from ...estimator.sampled_fit import model_for
-from ...estimator.scaling import learn_features, training_set
-from ...estimator.targets import likelihood_for
 from ..harness.gallery import markdown
 from ..harness.results import environment
 from .clock import best_so_far

@@ -13,12 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...networks.base import BayesianNetwork
-from ...networks.likelihoods import DEGREES, LEAST_NOISE, LOG_2PI, STUDENT_CONSTANT
-from ..kernel_fields import CLASSES, CONSTANT, COUNTS, STUDENT, is_plain, likelihood_fields
-from ..schedules import Chunk, TrainingSet
-from ..simd.arrays import Parameters, clear
-from add_nbs.training.simd.lanes import (
+from ...kernels.arrays import Parameters, clear
+from add_nbs.kernels.lanes import (
     LANES,
     Record,
     Records,
@@ -34,7 +30,11 @@ from add_nbs.training.simd.lanes import (
     total,
     where,
 )
-from ..simd.maths import exp, log
+from ...kernels.maths import exp, log
+from ...networks.base import BayesianNetwork
+from ...networks.likelihoods import DEGREES, LEAST_NOISE, LOG_2PI, STUDENT_CONSTANT
+from ..kernel_fields import CLASSES, CONSTANT, COUNTS, STUDENT, is_plain, likelihood_fields
+from ..schedules import Chunk, TrainingSet
 
 # %% ../../../nbs/training/fused/02_fit.ipynb #7ad22ced
 @part

@@ -11,15 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ...networks.base import TINY_VARIANCE
-from ...networks.families import LEAST_LOG_PSI, MatrixNormal
-from ...networks.horseshoe import HorseshoeLayer, HorseshoeNet
-from ...networks.likelihoods import LOG_2PI
-from ...priors.horseshoe import B_UNIT, CAP_RATE, CAP_SHAPE
-from .fit import FusedFit, likelihood_gradient, load_batch
-from ..kernel_fields import is_plain
-from ..simd.arrays import adam, product, product_over_batch
-from add_nbs.training.simd.lanes import (
+from ...kernels.arrays import adam, product, product_over_batch
+from add_nbs.kernels.lanes import (
     FLUSH_TINY,
     LANES,
     Address,
@@ -42,7 +35,14 @@ from add_nbs.training.simd.lanes import (
     total,
     where,
 )
-from ..simd.maths import draw_normals, exp, log
+from ...kernels.maths import draw_normals, exp, log
+from ...networks.base import TINY_VARIANCE
+from ...networks.families import LEAST_LOG_PSI, MatrixNormal
+from ...networks.horseshoe import HorseshoeLayer, HorseshoeNet
+from ...networks.likelihoods import LOG_2PI
+from ...priors.horseshoe import B_UNIT, CAP_RATE, CAP_SHAPE
+from .fit import FusedFit, likelihood_gradient, load_batch
+from ..kernel_fields import is_plain
 
 # %% ../../../nbs/training/fused/03_horseshoe.ipynb #c8b3c0d3
 @inlined

@@ -10,13 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ...networks.base import TINY_VARIANCE
-from ...networks.resnet import BayesLinear, BayesResNet
-from ...priors.scales import FACTOR_FLOOR, VARIANCE_FLOOR
-from .fit import FusedFit, likelihood_gradient, load_batch
-from ..kernel_fields import is_plain_resnet, prior_fields
-from ..simd.arrays import adam, clear, picked_product
-from add_nbs.training.simd.lanes import (
+from ...kernels.arrays import adam, clear, picked_product
+from add_nbs.kernels.lanes import (
     FLUSH_TINY,
     LANES,
     Address,
@@ -40,8 +35,8 @@ from add_nbs.training.simd.lanes import (
     total,
     where,
 )
-from ..simd.maths import draw_normals, exp, log
-from add_nbs.training.simd.sparse import (
+from ...kernels.maths import draw_normals, exp, log
+from add_nbs.kernels.sparse import (
     Twins,
     by_rows,
     flipped,
@@ -49,6 +44,11 @@ from add_nbs.training.simd.sparse import (
     sparse_products,
     turned_products,
 )
+from ...networks.base import TINY_VARIANCE
+from ...networks.resnet import BayesLinear, BayesResNet
+from ...priors.scales import FACTOR_FLOOR, VARIANCE_FLOOR
+from .fit import FusedFit, likelihood_gradient, load_batch
+from ..kernel_fields import is_plain_resnet, prior_fields
 
 # %% ../../../nbs/training/fused/01_resnet.ipynb #5cc07665
 @part
