@@ -181,8 +181,10 @@ def _add_fit(commands: Any) -> None:
     add("--prior", help="ard-add (the default), ard, add, gaussian, horseshoe or regularized-horseshoe")
     inferences = ["auto", "variational", "sampled"]
     add("--inference", choices=inferences, help="default: auto, which samples")
-    likelihoods = ["auto", "mixture", "gaussian", "student-t", "log-normal", "count"]
-    add("--likelihood", choices=likelihoods, help="how a regression's target scatters (default: auto)")
+    add(
+        "--likelihood",
+        help="how a regression's target scatters: auto, mixture, gaussian, student-t, log-normal or count",
+    )
     limits = 'what the target cannot pass, such as "0," or "0,100"; "," for no limits (default: read off the target)'
     add("--bounds", type=_bounds, metavar="LOW,HIGH", help=limits)
     add("--effort", choices=["fast", "default", "best"], help="how much time to spend on the fit")

@@ -152,19 +152,19 @@ def test_documents_stands_for_all_but_our_own_studies(tmp_path, capsys, monkeypa
         assert main(["reproduce", "documents", "--device", "cpu", *words]) == 0 and asked.pop() == theirs
 
 
-def test_a_worker_that_grows_is_not_replaced(recwarn):
+def test_a_worker_that_grows_loses_no_job_and_gives_no_warning(recwarn):
     def task(job):
         if hasattr(sys, "has_worked") and not hasattr(sys, "ballast"):
             sys.ballast = np.ones(350 * 10**6, "u1")  # as when a later job imports a library
         sys.has_worked = True
         time.sleep(1.1)  # joblib looks once a second
-        return [Outcome({"pid": os.getpid()}, {})]
+        return [Outcome({"job": job.fits[0]["n"]}, {})]
 
     try:
         outcomes = run_fits([Fit(task, {"n": n}, {}) for n in range(7)], {}, FitCache(), jobs=2)
     finally:
         get_reusable_executor(reuse=True).shutdown()
-    assert len({outcome.row["pid"] for outcome in outcomes}) <= 2
+    assert [outcome.row["job"] for outcome in outcomes] == list(range(7))
     assert not [warning for warning in recwarn if "A worker stopped" in str(warning.message)]
 
 

@@ -13,8 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from add_nbs import BNNClassifier, BNNRegressor, load
 from add_nbs.errors import UserError
-from add_nbs.estimator.fit import sampled_fit
-from add_nbs.estimator.fit import target_fit as fitting
+from add_nbs.estimator.fit import sampled_fit, target_fit
 from add_nbs.estimator.io.report import write_report
 from add_nbs.experiments.accuracy.small_problems import small_problem
 from add_nbs.sampling.model import PRIORS
@@ -129,14 +128,14 @@ def test_without_noise_the_functions_pass_through_the_rows():
 
 
 def test_a_warm_start_goes_on_from_the_last_fit_in_fewer_steps(monkeypatch):
-    calls, fit_sampled = [], fitting.fit_sampled
+    calls, fit_sampled = [], target_fit.fit_sampled
 
     def watched(*arguments):
         found = fit_sampled(*arguments)
         calls.append((found.steps, arguments[5] is not None))
         return found
 
-    monkeypatch.setattr(fitting, "fit_sampled", watched)
+    monkeypatch.setattr(target_fit, "fit_sampled", watched)
     model = BNNRegressor(members=1, warm_start=True, random_state=0).fit(X[:20], Y[:20])
     assert model.fit(X[:30], Y[:30]).score(X, Y) > 0.95
     model.fit(X[:30, :2], Y[:30])  # other columns

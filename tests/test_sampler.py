@@ -19,12 +19,13 @@ from add_nbs.sampling import chains
 from add_nbs.sampling.chains import Plan, sample
 from add_nbs.sampling.gibbs import add_at
 from add_nbs.sampling.kernel import Fused
-from add_nbs.sampling.likelihoods import Categorical, Count, Gaussian, StudentT, known_noise
+from add_nbs.sampling.likelihoods import Count, Gaussian, Softmax, StudentT, known_noise
 from add_nbs.sampling.link import Link
 from add_nbs.sampling.logistic import LogisticMixture
-from add_nbs.sampling.minibatches import BatchSweepInputs, Tiling, batch_sweeps, coin_words
+from add_nbs.sampling.minibatches import BatchSweepInputs, Tiling, batch_sweeps
 from add_nbs.sampling.model import PRIORS, Model
 from add_nbs.sampling.network import Network
+from add_nbs.sampling.padding import coin_words
 from add_nbs.sampling.steps import Chains, Posterior, SweepInputs, exact_sweeps
 from add_nbs.training import cuda_graphs
 from add_nbs.training.schedules import TrainingSet
@@ -33,8 +34,8 @@ LIKELIHOODS = {  # each with a way to make its targets
     "constant": (Gaussian(), lambda y: y),
     "varying": (Gaussian(varies=True), lambda y: y),
     "known": (known_noise(0.2), lambda y: y),
-    "classes": (Categorical(classes=3), lambda y: np.digitize(y, [-0.4, 0.4])),
-    "many classes": (Categorical(classes=37), lambda y: np.arange(len(y)) % 37),
+    "classes": (Softmax(classes=3), lambda y: np.digitize(y, [-0.4, 0.4])),
+    "many classes": (Softmax(classes=37), lambda y: np.arange(len(y)) % 37),
     "student-t": (StudentT(), lambda y: y),
     "count": (Count(1.5), lambda y: np.floor(np.exp(3 * y + 1.5))),
     "mixture": (LogisticMixture(varies=True), lambda y: y),
@@ -67,7 +68,7 @@ def orders_for(model, data, size=0.1, limit=1e3):
     gammas, sizes = rng.gamma(5, size=(2, 3, len(start))).astype("f4"), np.full((2, 3), size, "f4")
     gammas[:, 0, ::2] = 0  # these nodes are held
     tiles = rng.integers(tiling.tiles, size=(2, 3, 4, tiling.picked), dtype="i4")
-    coins = rng.integers(-(2**31), 2**31, (2, 3, 4, coin_words(len(model.network.filled))), "i4")
+    coins = rng.integers(-(2**31), 2**31, (2, 3, 4, coin_words(model.network)), "i4")
     on_batches = BatchSweepInputs(tiles, coins, gammas, np.full(3, 0.005), np.r_[0, 0.5, 1], 20)
     return (
         state,
@@ -260,7 +261,7 @@ def test_mistakes_are_named():
         (Model(Network(4, n_out=2)), "reads 4 inputs"),
         (Model(Network(4, n_out=2, ramps=(3,))), "A position"),
         (Model(Network(5, n_out=8), LogisticMixture()), "`targets`"),
-        (Model(Network(5, n_out=2), Categorical()), "whole number from 0 to 1"),
+        (Model(Network(5, n_out=2), Softmax()), "whole number from 0 to 1"),
     ]:
         with pytest.raises(UserError, match=message):
             sample(model, some_data(), Plan(10))

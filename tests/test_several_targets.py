@@ -25,7 +25,7 @@ from add_nbs.cli import main
 from add_nbs.commands.held_out import held_out_rows, score
 from add_nbs.errors import UserError
 from add_nbs.estimator import estimators
-from add_nbs.estimator.fit import target_fit as fitting
+from add_nbs.estimator.fit import target_fit
 from add_nbs.estimator.io import report
 from add_nbs.tables.columns import DataWarning
 
@@ -107,9 +107,11 @@ def test_one_file_or_a_pickle_holds_the_whole_model(model, tmp_path):
 
 
 def test_a_warm_start_follows_the_names_and_a_refit_forgets(monkeypatch):
-    model, carried, carry = BNNRegressor(**SAMPLED, warm_start=True).fit(X, Y), [], fitting.carried_over
+    model, carried, carry = BNNRegressor(**SAMPLED, warm_start=True).fit(X, Y), [], target_fit.carried_over
     cost, wear = (part.draws_ for part in model.estimators_)
-    monkeypatch.setattr(fitting, "carried_over", lambda old, *rest: carried.append(old) or carry(old, *rest))
+    monkeypatch.setattr(
+        target_fit, "carried_over", lambda old, *rest: carried.append(old) or carry(old, *rest)
+    )
     assert model.fit(X, Y[["wear", "cost"]]).target_names_ == ["wear", "cost"]
     assert [old.likelihood for old in carried] == [wear.likelihood, cost.likelihood]
     carried.clear()

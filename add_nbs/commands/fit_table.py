@@ -24,7 +24,7 @@ from .held_out import assess, held_out_groups, held_out_rows, latest_rows
 from ..errors import DataError, UserError
 from ..estimator.estimators import BNNClassifier, BNNRegressor
 from ..estimator.fit.recalibrate import FEWEST_ROWS
-from ..estimator.fit.target_fit import check_targets
+from ..estimator.fit.rows import check_targets
 from ..estimator.inputs.encoding import Encoder
 from ..estimator.inputs.extents import Extents, checked_extents
 from ..estimator.inputs.targets import MAX_CLASSES

@@ -29,6 +29,7 @@ from add_nbs.kernels.lanes import (
 from ..kernels.maths import exp
 from ..sampling.minibatches import TILE
 from ..sampling.network import Network
+from ..sampling.padding import filled
 from ..sampling.passes import backward, begin_pull, forward, passes_of, workspace
 
 # %% ../../nbs/compact/04_descent.ipynb #d2bb650f
@@ -76,12 +77,12 @@ class Descent:
     ) -> None:
         width = max((layer.shape[1] for layer in layers[:-1]), default=1)
         net = Network(x.shape[1], width, len(layers) - 1, targets.shape[1], kind="plain")
-        self.places, places = [], np.flatnonzero(net.filled)
+        self.places, places = [], np.flatnonzero(filled(net))
         for layer, (rows, columns) in zip(layers, net.layer_shapes, strict=True):
             own, places = places[: rows * columns].reshape(rows, columns), places[rows * columns :]
             self.places.append(own[np.r_[: len(layer) - 1, -1], : layer.shape[1]])
         s = workspace(net) | {
-            name: aligned(len(net.filled)) for name in ("theta", "pull", "decay", "momentum", "energy")
+            name: aligned(len(filled(net))) for name in ("theta", "pull", "decay", "momentum", "energy")
         }
         s |= dict(gradient=s["pull"], n_theta=s["size"], classifies=int(classifies), rows=len(x))
         s |= dict(x=np.ascontiguousarray(x, "f4"), targets=np.ascontiguousarray(targets.T, "f4"))

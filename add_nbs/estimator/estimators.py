@@ -24,11 +24,13 @@ from ..errors import DataError, UserError, require_count, require_positive
 from . import several_targets as several
 from .compact import CompactNetwork
 from .fit.distillation import MOST_REAL, TOLERANCE, find_compact
+from .fit.fitted import Fit
 from .fit.forecasts import with_forecast_doubt
 from .fit.memory import require_memory
 from .fit.random_effects import in_groups
 from .fit.recalibrate import calibration_for, without_passed_bounds
-from .fit.target_fit import Fit, fit_target, usable_rows
+from .fit.rows import usable_rows
+from .fit.target_fit import fit_target
 from .inputs import targets as given_targets
 from .inputs.data_checks import without_summary_rows
 from add_nbs.estimator.inputs.extents import (
@@ -74,7 +76,7 @@ def _as_counts(
 ) -> tuple[given_targets.Targets, np.ndarray, Extents]:
     """Rates that are weighted by their exposures, as counts with those exposures. Any other target stays as it is."""
     ((name, rates),) = targets.items()
-    if request.likelihood != "mixture" or request.bounds or (counts := counts_behind(rates, given)) is None:
+    if not request.likelihood.has_link or request.bounds or (counts := counts_behind(rates, given)) is None:
         return targets, weights, WHOLE
     return {name: counts}, 1.0 * (given > 0), Extents(exposure=np.where(given > 0, given, 1))
 
@@ -501,7 +503,7 @@ class BNNRegressor(RegressorMixin, _BNN):
         """The targets of new rows, refused if the fit's likelihood or given bounds rule them out."""
         bounds = None if fit.how["guessed_bounds"] else (fit.draws.link.low, fit.draws.link.high)
         y = onto_bounds(given_targets.numbers(y, n_rows), bounds)
-        require_support(fit.draws.likelihood.name, bounds, y, lambda row: f"row {row}, counting from 0")
+        require_support(type(fit.draws.likelihood), bounds, y, lambda row: f"row {row}, counting from 0")
         return y
 
     def _distribution(self, each: list[Any]) -> PredictiveDistribution:

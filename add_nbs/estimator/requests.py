@@ -18,6 +18,8 @@ from .inputs.extents import Extents
 from .inputs.likelihood_choice import LIKELIHOODS, Bounds
 from ..priors.hyperpriors import HyperPrior, as_hyperprior
 from ..sampling.gibbs import can_sample, ladder
+from ..sampling.likelihoods import Count, Gaussian, ObservationModel, Softmax
+from ..sampling.logistic import LogisticMixture
 from ..sampling.model import PRIORS
 from ..sampling.runs import Stepping
 from ..training.train import choose_device
@@ -49,7 +51,7 @@ class Request:
     inference: str = "sampled"
     prior: str = "ard-add"
     hyperprior: HyperPrior | None = None
-    likelihood: str = "mixture"
+    likelihood: type[ObservationModel] = LogisticMixture
     noise: str | float = "auto"
     bounds: Bounds | None = None
     depth: int | None = None
@@ -71,6 +73,11 @@ class Request:
         """Whether the noise was given as a number."""
         return not isinstance(self.noise, str)
 
+    @property
+    def classifies(self) -> bool:
+        """Whether the targets are classes."""
+        return self.likelihood is Softmax
+
     def n_members(self, usual: int) -> int:
         """The chains or networks to run."""
         return self.members or usual * EFFORTS[self.effort].members
@@ -85,23 +92,24 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and not np.isnan(float(value))
 
 
-def _likelihood(name: str, noise: Any, inference: str) -> str:
-    """The name of a regression's likelihood, with auto resolved. A clash with the other arguments is refused."""
-    require_choice("likelihood", name, ("auto", "mixture", *LIKELIHOODS))
+def _likelihood(name: str, noise: Any, inference: str) -> type[ObservationModel]:
+    """A regression's likelihood, with auto resolved. A clash with the other arguments is refused."""
+    require_choice("likelihood", name, ("auto", *LIKELIHOODS))
     known = _is_number(noise) and 0 <= noise < np.inf
     if not known and noise not in ("auto", "constant", "input-dependent"):
         choices = "auto, constant, input-dependent, or a standard deviation of 0 or more"
         raise UserError(f"noise must be one of {choices}, got {noise!r}")
     if name == "auto":
-        return "gaussian" if known or inference == "variational" else "mixture"
-    if (known and name != "gaussian") or (noise == "input-dependent" and name in ("student-t", "count")):
+        return Gaussian if known or inference == "variational" else LogisticMixture
+    kind = LIKELIHOODS[name]
+    if (known and not kind.takes_known_noise) or (noise == "input-dependent" and not kind.can_vary):
         raise UserError(f'likelihood="{name}" cannot have noise={noise!r}. Leave one of them at "auto".')
-    if (name, inference) == ("mixture", "variational"):
-        raise UserError('likelihood="mixture" needs sampled inference. Leave one of them at "auto".')
-    return name
+    if inference == "variational" and kind.for_variational is ObservationModel.for_variational:  # it has none
+        raise UserError(f'likelihood="{name}" needs sampled inference. Leave one of them at "auto".')
+    return kind
 
 
-def _bounds(given: Any, likelihood: str) -> Bounds | None:
+def _bounds(given: Any, likelihood: type[ObservationModel]) -> Bounds | None:
     """The checked (low, high), with an open end as infinity, or None if the fit is to find the bounds."""
     if isinstance(given, str) and given == "auto":
         return None
@@ -113,9 +121,9 @@ def _bounds(given: Any, likelihood: str) -> Bounds | None:
     low, high = (float(far if end is None else end) for end, far in zip(ends, (-np.inf, np.inf), strict=True))
     if low >= high:
         raise UserError(f"bounds must have its low end below its high end; got {given!r}")
-    if likelihood != "mixture" and np.isfinite([low, high]).any():
+    if not likelihood.has_link and np.isfinite([low, high]).any():
         cure = 'Leave likelihood, noise and inference at "auto", or leave bounds out.'
-        raise UserError(f"bounds need the mixture likelihood, and this fit's is {likelihood}. {cure}")
+        raise UserError(f"bounds need the mixture likelihood, and this fit's is {likelihood.name}. {cure}")
     return low, high
 
 # %% ../../nbs/estimator/02_requests.ipynb #1891681c
@@ -123,18 +131,18 @@ def request_with(request: Request, extents: Extents, n_targets: int) -> Request:
     """The request for rows with these `extents`, under the likelihood that they need."""
     if extents.given is None:
         return request
-    name, needed = ("censored", "mixture") if extents.exposure is None else ("exposure", "count")
-    if request.likelihood == "categorical":
+    name, needed = ("censored", LogisticMixture) if extents.exposure is None else ("exposure", Count)
+    if request.classifies:
         raise UserError(
             f"A classifier cannot take {name}: it is for counts and lifetimes, with BNNRegressor."
         )
     if n_targets > 1:
         raise UserError(f"{name} goes with one target: fit each with a model of its own.")
-    if request.inference != "sampled" or request.likelihood not in ("mixture", needed):
+    if request.inference != "sampled" or request.likelihood not in (Request.likelihood, needed):
         raise UserError(
-            f'{name} needs the sampled {needed} likelihood. Leave likelihood, noise and inference at "auto".'
+            f'{name} needs the sampled {needed.name} likelihood. Leave likelihood, noise and inference at "auto".'
         )
-    if needed == "count" and request.bounds and np.isfinite(request.bounds).any():
+    if not needed.has_link and request.bounds and np.isfinite(request.bounds).any():
         raise UserError("Counts with an exposure take no bounds. Leave them out.")
     return replace(request, likelihood=needed)
 
@@ -176,7 +184,7 @@ def read_arguments(given: dict[str, Any], classifies: bool) -> Request:
             ladder("ard", hyperprior)
     if given["class_weight"] is not None and not classifies:
         raise UserError("class_weight is for BNNClassifier. A regression takes sample_weight in fit.")
-    likelihood = "categorical" if classifies else _likelihood(given["likelihood"], given["noise"], inference)
+    likelihood = Softmax if classifies else _likelihood(given["likelihood"], given["noise"], inference)
     bounds = _bounds(given["bounds"], likelihood)
     own["noise"] = given["noise"] if isinstance(given["noise"], str) else float(given["noise"])
     return Request(inference, hyperprior=hyperprior, likelihood=likelihood, bounds=bounds, **own)

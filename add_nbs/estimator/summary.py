@@ -9,7 +9,7 @@ __all__ = ['description', 'size_in_words', 'in_words']
 from typing import Any
 
 from .compact import CompactNetwork
-from .fit.target_fit import Fit
+from .fit.fitted import Account, Fit
 from .inputs.data_checks import mixing
 from .io.model_record import listed
 from .several_targets import shared_doubts
@@ -58,7 +58,7 @@ def _some(words: list[str]) -> str:
     return (", ".join(words[:12]) or "none") + more
 
 
-def _networks(found: dict[str, Any], how: dict[str, Any]) -> list[str]:
+def _networks(found: dict[str, Any], how: Account) -> list[str]:
     """The summary's lines on how many networks were trained or sampled, and on the chains' agreement."""
     if found["inference"] == "variational":
         return [f"Networks trained: {found['members']}."]
@@ -114,11 +114,11 @@ def size_in_words(found: dict[str, Any], pruned: bool) -> str:
     )
 
 # %% ../../nbs/estimator/04_summary.ipynb #f8d23339
-def _target(found: dict[str, Any], how: dict[str, Any]) -> list[str]:
+def _target(found: dict[str, Any], fit: Fit) -> list[str]:
     """The summary's lines on the classes, or on the likelihood, noise, exposure, censoring and bounds."""
     if "classes" in found:
         return [f"Classes: {_some([*map(str, found['classes'])])}."]
-    scale = {"log-normal": ", on the logarithm", "count": " dispersion"}.get(found["likelihood"], "")
+    how, scale = fit.how, fit.draws.likelihood.scale_of
     known = "" if isinstance(how["noise"], str) else f", given as {how['noise']:g}"
     ends = [
         f"{word} {end:g}"
@@ -126,7 +126,6 @@ def _target(found: dict[str, Any], how: dict[str, Any]) -> list[str]:
         if end is not None
     ]
     limits = " and ".join(ends + ([f"in steps of {found['step']:g}"] if found["step"] else []))
-    guess = " If it can go further, give bounds=None (--bounds none)." * bool(ends and how["guessed_bounds"])
     lines = [f"Likelihood: {found['likelihood']}. Noise: {found['noise']}{known}{scale}."]
     if found["exposure"]:
         lines.append(
@@ -136,39 +135,42 @@ def _target(found: dict[str, Any], how: dict[str, Any]) -> list[str]:
         lines.append(
             "Censored targets were taken to be at least as large as given. Predictions are of whole ones."
         )
-    return lines + [f"The target is taken to be {limits}.{guess}"] * bool(limits)
+    if limits:
+        lines.append(f"The target is taken to be {limits}.")
+    if ends and how["guessed_bounds"]:
+        lines[-1] += " If it can go further, give bounds=None (--bounds none)."
+    return lines
 
 
-def _lines(found: dict[str, Any], how: dict[str, Any]) -> list[str]:
+def _lines(found: dict[str, Any], fit: Fit) -> list[str]:
     """All lines of one target's summary, in order."""
     ranked = sorted(found["relevance"].items(), key=lambda item: -item[1])
     target = f" of {found['target']}" if found["target"] else ""
-    groups = (
-        f"{found['groups']} groups have an effect of their own. Other rows are taken to be of new groups."
-    )
-    return [
-        *filter(None, [found["no_signal"]]),
+    lines = [fit.no_signal] if fit.no_signal else []
+    lines += [
         f"{found['task'].capitalize()}{target} from {found['rows']:,} rows, with the {found['prior']} prior.",
-        *_networks(found, how),
+        *_networks(found, fit.how),
         *_checks(found),
-        size_in_words(found, how["prune"]),
+        size_in_words(found, fit.how["prune"]),
         f"Inputs by relevance: {_some([f'{name} {value:.2f}' for name, value in ranked if value >= 0.01])}.",
         f"Hardly or not used: {_some([name for name, value in ranked if value < 0.01])}.",
-        *_target(found, how),
-        *[groups] * bool(found["groups"]),
-        *["It was calibrated after the fit."] * found["calibrated"],
-        *found["doubts"],
+        *_target(found, fit),
     ]
+    if found["groups"]:
+        lines.append(
+            f"{found['groups']} groups have an effect of their own. Other rows are taken to be of new groups."
+        )
+    if found["calibrated"]:
+        lines.append("It was calibrated after the fit.")
+    return lines + fit.doubts
 
 
 def in_words(found: dict[str, Any], fits: list[Fit]) -> str:
     """A `description` as text. Several targets get a paragraph each, after the doubts that concern them all."""
     if len(fits) == 1:
-        return "\n".join(_lines(found, fits[0].how))
+        return "\n".join(_lines(found, fits[0]))
     shared = shared_doubts(fits)
     paragraphs = [[f"{len(fits)} targets, each with a model of its own.", *shared]]
     for fit in fits:
-        paragraphs.append(
-            [line for line in _lines(found["by_target"][fit.name], fit.how) if line not in shared]
-        )
+        paragraphs.append([line for line in _lines(found["by_target"][fit.name], fit) if line not in shared])
     return "\n\n".join(map("\n".join, paragraphs))

@@ -25,7 +25,7 @@ from ..training.threads import side_by_side
 # %% ../../nbs/sampling/09_chains.ipynb #8b25acdb
 def _check_data(model: Model, data: TrainingSet) -> None:
     """Refuse rows that would lead a kernel outside its arrays, or that the likelihood cannot have."""
-    net, name = model.network, model.likelihood.name
+    net = model.network
     if data.x.shape[1] != net.columns:
         raise UserError(f"The network reads {net.columns} inputs, and the table has {data.x.shape[1]}.")
     positions, codes = np.split(data.x[:, net.n_in :], [len(net.ramps)], 1)
@@ -34,13 +34,9 @@ def _check_data(model: Model, data: TrainingSet) -> None:
     starts = np.cumsum([0, *net.levels, *net.effects])
     if (codes < starts[:-1]).any() or (codes >= starts[1:]).any():
         raise UserError("A code must be that of one of its own category's levels.")
-    if data.n_targets != 1 + (name == "mixture" or getattr(model.likelihood, "exposed", False)):
+    if data.n_targets != model.likelihood.target_columns:
         raise UserError("The targets must be as the likelihood's `targets` gives them.")
-    if name == "categorical" and not np.isin(data.y, np.arange(net.n_out)).all():
-        raise UserError(f"A label must be a whole number from 0 to {net.n_out - 1}.")
-    counts = data.y.reshape(len(data), -1)[:, 0]
-    if name == "count" and ((counts < 0) | (counts % 1 > 0)).any():
-        raise UserError("A count must be a whole number, and not negative.")
+    model.likelihood.check(data.y.reshape(len(data), -1))
 
 # %% ../../nbs/sampling/09_chains.ipynb #8bacad8b
 LARGEST_WEIGHT = 1e4  # a chain with a larger one, or with a NaN, has diverged

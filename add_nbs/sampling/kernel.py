@@ -37,6 +37,7 @@ from add_nbs.kernels.lanes import (
 from .gibbs import EXTREME
 from .minibatches import FORGETTING, FRICTION, TILE, BatchSweepInputs, Tiling
 from .model import Model
+from .padding import filled
 from .passes import backward, begin_pull, end_pull, forward, passes_of, workspace
 from .slopes import likelihood_fields, tile_slopes
 from .steps import Chains, SweepInputs, SweepStats
@@ -204,7 +205,7 @@ class Fused:
     """The kernels and their memory, for one model and one table."""
 
     def __init__(self, model: Model, data: TrainingSet) -> None:
-        (tree, node, _), self.filled = model.groups, model.network.filled
+        (tree, node, _), self.filled = model.groups, filled(model.network)
         s = workspace(model.network) | likelihood_fields(model.likelihood)
         vectors = "theta velocity curvature precision scale pull pulls force old_theta old_velocity"
         s |= {name: aligned(s["size"]) for name in vectors.split()}

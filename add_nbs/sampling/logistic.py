@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from .gibbs import Ladder
-from .likelihoods import LOG_SCALE, Likelihood
+from .likelihoods import LOG_SCALE, ObservationModel
 from .link import Link
 
 # %% ../../nbs/sampling/05_logistic.ipynb #cfcde6a7
@@ -109,16 +109,26 @@ SHIFT, WIDENING, LOGIT = Ladder(0.05**-2, [0.5, 1.0]), Ladder(1.0), Ladder(1 / 2
 
 
 @dataclass(frozen=True)
-class LogisticMixture(Likelihood):
+class LogisticMixture(ObservationModel):
     """Three logistics, and a link. Training sees each target as the two ends of its interval."""
 
     name = "mixture"
+    has_link = True
+    has_atoms = True
     link: Link = Link()
     firm: tuple[bool, bool] = (True, True)
 
     @property
     def extras(self) -> list[Ladder]:
         return [LOG_SCALE, *[SHIFT, WIDENING, LOGIT] * (PARTS - 1)]
+
+    @property
+    def step(self) -> float:
+        return self.link.step
+
+    @property
+    def target_columns(self) -> int:
+        return 2
 
     def parts(self, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each part's location, scale and logit: (draws, rows, parts)."""

@@ -16,7 +16,7 @@ import numpy as np
 from ..errors import UserError, require_choice
 from ..priors.hyperpriors import HalfCauchy, HyperPrior, InverseGamma
 from .gibbs import EXTREME, Ladder, Tree, ladder
-from .likelihoods import Categorical, Gaussian, Likelihood
+from .likelihoods import Gaussian, ObservationModel, Softmax
 from .network import Network
 
 # %% ../../nbs/sampling/06_model.ipynb #bf4464bd
@@ -39,7 +39,7 @@ class Model:
     """A network, its likelihood and its priors, for inputs and a target of about unit size."""
 
     network: Network
-    likelihood: Likelihood = Gaussian()
+    likelihood: ObservationModel = Gaussian()
     prior: str = "ard-add"
     hyperprior: HyperPrior = HYPERPRIOR
 
@@ -76,7 +76,7 @@ class Model:
             return np.zeros(0, int)
         # The precisions at which a search starts. Lines share a variance of 1, or of 10 if they make logits.
         # Curves have many weights, so they start near 0 unless there are very few columns.
-        lines = net.n_in * (0.1 if isinstance(self.likelihood, Categorical) else 1.0)
+        lines = net.n_in * (0.1 if isinstance(self.likelihood, Softmax) else 1.0)
         curves = 30.0 * len(net.ramps) ** 3
         # So do categories, unless one has no other way into the network.
         levels = (1.0 if net.effects else 100.0) * len(net.levels + net.effects)

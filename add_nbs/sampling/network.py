@@ -8,7 +8,6 @@ __all__ = ['KINDS', 'ramp_table', 'expand_ramps', 'look_up', 'Matrices', 'Networ
 # %% ../../nbs/sampling/02_network.ipynb #0ee2d0a0
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -18,7 +17,6 @@ from torch import Tensor
 from torch.nn.functional import embedding, silu
 
 from ..errors import require_choice, require_count
-from ..kernels.lanes import padded
 
 # %% ../../nbs/sampling/02_network.ipynb #3778df62
 def ramp_table(counts: tuple[int, ...], like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -112,16 +110,6 @@ class Network:
     def waves(self) -> int:
         """How many units of the first layer are sines."""
         return self.width // 2 if self.kind == "smooth" else 0
-
-    @cached_property
-    def filled(self) -> np.ndarray:
-        """Which places hold a weight, once each row of each matrix is padded to whole vectors.
-
-        The table of effects may be long and one number wide, so it is padded only at its end.
-        """
-        *matrices, (levels, outputs) = self.shapes
-        shapes = [*matrices, (1, levels * outputs)]
-        return np.concatenate([np.tile(np.arange(padded(n)) < n, rows) for rows, n in shapes])
 
     def matrices(self, theta: Tensor) -> Matrices:
         """Views of the weights (..., size), each (..., rows, columns)."""

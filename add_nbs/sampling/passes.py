@@ -38,6 +38,7 @@ from add_nbs.kernels.lanes import (
 from ..kernels.maths import cos_and_sin, exp
 from .minibatches import TILE
 from .network import Network
+from .padding import filled
 
 # %% ../../nbs/sampling/14_passes.ipynb #691de51a
 _Strided = tuple[Address, int, int]  # where a matrix starts, and its steps down and across
@@ -343,7 +344,7 @@ def workspace(net: Network) -> dict[str, Any]:
     fields = {
         name: getattr(net, name) for name in ("n_in", "width", "depth", "n_out", "waves", "columns", "direct")
     }
-    fields |= dict(first_width=first, last_width=last, size=len(net.filled), bias_row=net.shapes[0][0] - 1)
+    fields |= dict(first_width=first, last_width=last, size=len(filled(net)), bias_row=net.shapes[0][0] - 1)
     fields |= dict(smooth=int(net.kind == "smooth"), residual=int(net.kind != "plain"), ramped=len(net.ramps))
     fields |= dict(ramp_counts=np.array(net.ramps, "i4"), n_ramps=ramps, n_knots=ramps + len(net.ramps))
     fields |= {name: aligned(fields["n_knots"] + 1, first) for name in ("knots", "d_knots")}

@@ -19,9 +19,10 @@ from scipy.sparse.linalg import lsqr
 
 from ..errors import UserError, require_choice, require_count, require_positive
 from .kernel import Fused
-from .likelihoods import LOG_SCALE_OFFSET, Categorical
-from .minibatches import BatchSweepInputs, Tiling, batch_sweeps, coin_words
+from .likelihoods import LOG_SCALE_OFFSET, Softmax
+from .minibatches import BatchSweepInputs, Tiling, batch_sweeps
 from .model import Model
+from .padding import coin_words
 from .steps import Chains, Posterior, SweepInputs, SweepStats, exact_sweeps
 from ..training.schedules import Batches, Check, TrainingSet, go_on
 
@@ -75,7 +76,7 @@ def _first_precisions(model: Model, data: TrainingSet) -> np.ndarray:
     alone = np.bincount(inputs)[inputs] == 1  # the inputs that have a variance of their own
     if alone.sum() > min(len(data), 500):
         y = data.y.reshape(len(data), -1).clip(-5, 5).mean(1, keepdims=True)
-        y = data.y[:, None] == np.unique(data.y) if isinstance(model.likelihood, Categorical) else y
+        y = data.y[:, None] == np.unique(data.y) if isinstance(model.likelihood, Softmax) else y
         x, residuals = data.x[:, : net.n_in], data.weights[:, None] * (y - y.mean(0))
         squares = np.square(np.einsum("ri,rk->ik", x, residuals, dtype=float)).sum(1)
         if len(data) > net.n_in:  # enough rows to see a bend that has no slope
@@ -206,7 +207,7 @@ def _coins(shape: tuple[int, int, int], rng: np.random.Generator) -> np.ndarray:
 
 def on_batches(run: Run, steps: int, draws: int) -> list[np.ndarray]:
     """Take so many steps on minibatches, in one cycle for each draw. The result is the weights after each cycle."""
-    length, words = int(np.clip(steps // 16, 1, BATCH_SWEEP)), coin_words(len(run.model.network.filled))
+    length, words = int(np.clip(steps // 16, 1, BATCH_SWEEP)), coin_words(run.model.network)
     tiling, thetas = Tiling.of(run.rows, run.stepping.batch_size), []
     picks = [Batches(tiling.tiles, 1, int(rng.integers(2**31))) for rng in run.streams]
     if draws:

@@ -29,9 +29,18 @@ from add_nbs.kernels.lanes import (
 )
 from ..kernels.maths import exp, log
 from ..networks.likelihoods import DEGREES
-from .likelihoods import LOG_SCALE_OFFSET, Likelihood
-from .logistic import LOGIT_OFFSET, PARTS
+from add_nbs.sampling.likelihoods import (
+    LOG_SCALE_OFFSET,
+    Count,
+    Gaussian,
+    LogNormal,
+    ObservationModel,
+    Softmax,
+    StudentT,
+)
+from .logistic import LOGIT_OFFSET, PARTS, LogisticMixture
 from .minibatches import TILE
+from ..training.kernel_fields import CLASSES, COUNTS, MIXTURE, STUDENT, VARYING
 
 # %% ../../nbs/sampling/15_slopes.ipynb #1253a031
 @inlined
@@ -55,7 +64,7 @@ def _bell(s: Record, f: Address, y: Vector, weight: Vector) -> Vector:
     inverse = exp(0 - log_s)
     e = (y - load(f, 0)) * inverse
     pull, logs = e, -0.5 * e * e
-    if s.kind == _STUDENT:
+    if s.kind == STUDENT:
         pull = e * (DEGREES + 1) / (DEGREES + e * e)
         logs = -0.5 * (DEGREES + 1) * log1p(e * e * (1 / DEGREES))
     store(f, 0, weight * pull * inverse)
@@ -163,16 +172,20 @@ def _mixture(s: Record, f: Address, lower: Vector, upper: Vector, weight: Vector
     return top - top_logit + log(joint / prior)
 
 # %% ../../nbs/sampling/15_slopes.ipynb #7f4eb97a
-_GAUSSIAN, _STUDENT, _COUNT, _CLASSES, _MIXTURE = range(5)
-_KINDS = {"gaussian": _GAUSSIAN, "log-normal": _GAUSSIAN, "student-t": _STUDENT, "count": _COUNT}
-_KINDS |= {"categorical": _CLASSES, "mixture": _MIXTURE}
+_KINDS: dict[type[ObservationModel], int] = {
+    Gaussian: VARYING,
+    LogNormal: VARYING,
+    StudentT: STUDENT,
+    Count: COUNTS,
+    Softmax: CLASSES,
+    LogisticMixture: MIXTURE,
+}
 
 
-def likelihood_fields(likelihood: Likelihood) -> dict[str, Any]:
+def likelihood_fields(likelihood: ObservationModel) -> dict[str, Any]:
     """What a kernel's record holds of a likelihood."""
     least, most = map(float, likelihood.limits)
-    centre = float(likelihood.centre) if likelihood.name == "count" else 0.0
-    return dict(kind=_KINDS[likelihood.name], least=least, most=most, centre=centre)
+    return dict(kind=_KINDS[type(likelihood)], least=least, most=most, centre=float(likelihood.centre))
 
 
 @part
@@ -181,11 +194,11 @@ def tile_slopes(s: Record, first: int, m: int) -> float:
     sums = splat(0)
     for r in range(0, m, LANES):
         f, y, weight = s.f + 4 * r, load(s.y, first + r), s.power * load(s.weights, first + r)
-        if s.kind == _MIXTURE:
+        if s.kind == MIXTURE:
             logs = _mixture(s, f, y, load(s.second, first + r), weight)
-        elif s.kind == _CLASSES:
+        elif s.kind == CLASSES:
             logs = _softmax(s, f, y, weight)
-        elif s.kind == _COUNT:
+        elif s.kind == COUNTS:
             logs = _count(s, f, y, load(s.second, first + r), weight)
         else:
             logs = _bell(s, f, y, weight)

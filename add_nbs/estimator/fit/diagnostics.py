@@ -7,11 +7,11 @@ __all__ = ['log_likelihoods', 'with_away', 'direct_share', 'kind_of_noise', 'tra
 
 # %% ../../../nbs/estimator/fit/10_diagnostics.ipynb #198312c1
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 
+from .fitted import Member
 from .relevance import PROBING_DRAWS, probing_rows
 from ..inputs.extents import WHOLE, Extents
 from ..predict.draws import Draws
@@ -51,11 +51,11 @@ def direct_share(draws: Draws, x: np.ndarray) -> float | None:
 
 # %% ../../../nbs/estimator/fit/10_diagnostics.ipynb #3f9f6076
 def kind_of_noise(draws: Draws, x: np.ndarray) -> str:
-    """ "constant" or "input-dependent"."""
+    """The word for the noise at the rows `x`: "input-dependent" if it spans a factor of 1.5, or else "constant"."""
     likelihood = draws.likelihood
 
     def variances(rows: np.ndarray, _: slice) -> torch.Tensor:
-        if likelihood.name == "mixture":
+        if likelihood.has_link:
             return draws.fast_mixture(rows)[1].mean(0)
         return likelihood.location_and_scale(draws.fast_outputs(rows))[1].square().mean(0)
 
@@ -87,7 +87,7 @@ def agreement(trace: np.ndarray) -> dict[str, float | None]:
     return {"rhat": rhat, "ess": ess} if np.isfinite(rhat + ess) else {"rhat": None, "ess": None}
 
 
-def describe_chains(draws: Draws, elbos: np.ndarray) -> list[dict[str, Any]]:
+def describe_chains(draws: Draws, elbos: np.ndarray) -> list[Member]:
     """For each chain, what `members_` holds."""
     net = draws.network
     sizes = [net.n_in, *[net.width] * net.depth, net.n_out if draws.classifies else 1]

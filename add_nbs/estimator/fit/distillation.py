@@ -95,8 +95,7 @@ class PlainNetwork(nn.Module):
         self.layers = nn.Sequential(
             *[part for matrix in matrices for part in (_linear(matrix), nn.ReLU())][:-1]
         )
-        positive = draws.likelihood.name in ("count", "log-normal")
-        self.bounds = 0.0 if positive else draws.link.low, draws.link.high
+        self.bounds = max(draws.likelihood.lowest, draws.link.low), draws.link.high
 
     def forward(self, x: Tensor) -> Tensor:
         require_width(x, self.n_in, "model")

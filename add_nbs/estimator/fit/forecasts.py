@@ -10,7 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from .target_fit import Fit, Rows, fit_target
+from .fitted import Fit
+from .rows import Rows
+from .target_fit import fit_target
 from ..inputs.reader import Reader
 from ..predict.distribution import PredictiveDistribution
 from ..predict.draws import Draws

@@ -20,7 +20,7 @@ from scipy.optimize import minimize, minimize_scalar
 from ..inputs.extents import WHOLE, Extents, concordance
 from ..predict.distribution import PredictiveDistribution
 from ..predict.draws import Draws
-from ...sampling.likelihoods import Likelihood
+from ...sampling.likelihoods import ObservationModel
 from ...sampling.logistic import LogisticMixture
 
 # %% ../../../nbs/estimator/fit/04_left_out.ipynb #5c190c33
@@ -154,7 +154,7 @@ class LeftOut:
 class CensoredLeftOut(LeftOut):
     """Left-out rows of which some are censored. `constant` holds the outputs of a model that has no inputs."""
 
-    likelihood: Likelihood = LogisticMixture()
+    likelihood: ObservationModel = LogisticMixture()
 
     def losses(self, draws: Draws | None) -> np.ndarray:
         """Each row's negative log-likelihood."""
@@ -184,7 +184,7 @@ class CensoredLeftOut(LeftOut):
         return {"rows": len(self.y), "concordance": order, "constant_concordance": 0.5}
 
 
-def constant_outputs(likelihood: Likelihood, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def constant_outputs(likelihood: ObservationModel, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The outputs that suit these `targets` best when they cannot depend on any input."""
     t, shares = torch.tensor(targets), torch.tensor(weights / weights.sum())
 

@@ -22,7 +22,7 @@ from ..inputs.features import Features
 from ..predict.draws import Draws
 from ..requests import EFFORTS, Request
 from ...sampling.chains import Sampler
-from ...sampling.likelihoods import Categorical, Likelihood
+from ...sampling.likelihoods import ObservationModel, Softmax
 from ...sampling.model import HYPERPRIOR, Model
 from ...sampling.network import Network
 from ...sampling.runs import Stepping
@@ -34,7 +34,7 @@ FEW_LEVELS, ROWS_PER_LEVEL, MOST_LEVELS = 16, 16, 256
 SIZES = {500: (16, 3), 2000: (16, 4), np.inf: (32, 3)}  # the width and depth for under so many rows
 
 
-def model_for(request: Request, features: Features, likelihood: Likelihood, n_rows: int) -> Model:
+def model_for(request: Request, features: Features, likelihood: ObservationModel, n_rows: int) -> Model:
     """The model to sample. A category with too many levels for the hidden layers has only its direct effects."""
     width, depth = next(size for rows, size in SIZES.items() if n_rows < rows)
     most = np.clip(n_rows / ROWS_PER_LEVEL, FEW_LEVELS, MOST_LEVELS)
@@ -134,7 +134,7 @@ def fit_sampled(
     """Sample the model, steered by the last rows of `data` if those are `left_out`. A warm chain has a `start`."""
     net, chains, lock = model.network, request.n_members(CHAINS), threading.Lock()
     require_memory(net.n_in, net.width, net.depth, chains, levels=sum(net.effects) * net.direct)
-    rate = request.learning_rate or (CLASS_RATE if isinstance(model.likelihood, Categorical) else RATE)
+    rate = request.learning_rate or (CLASS_RATE if isinstance(model.likelihood, Softmax) else RATE)
     stepping = Stepping(request.batch_size or 128, rate, ENERGY, request.engine, request.device)
     judges = len(left_out.y) if left_out else 0
     if left_out and left_out.new_groups:  # they cannot see the known groups' effects improve

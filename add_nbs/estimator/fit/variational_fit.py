@@ -6,7 +6,6 @@
 __all__ = ['MEMBERS', 'DRAWS', 'MOST_INDICATORS', 'draw_weights', 'full_network', 'with_indicators', 'scout', 'fit_variational']
 
 # %% ../../../nbs/estimator/fit/07_variational_fit.ipynb #bf73db4d
-import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ...errors import TooLargeError
+from .fitted import Member
 from .memory import require_memory
 from ..inputs.features import Features
 from ..predict.draws import Draws
@@ -24,7 +24,7 @@ from ...fingerprints import derive_seed
 from ...networks import likelihoods as trained
 from ...networks.horseshoe import HorseshoeNet
 from ...networks.resnet import BayesResNet
-from ...sampling.likelihoods import LOG_SCALE_OFFSET, Likelihood
+from ...sampling.likelihoods import LOG_SCALE_OFFSET, ObservationModel
 from ...sampling.network import Network
 from ...training.depth_search import search_depths
 from ...training.progress import progress_bar
@@ -37,19 +37,6 @@ from ...training.train import train
 MEMBERS, DRAWS = 5, 16  # and the draws from each
 
 
-def _noise(request: Request, likelihood: Likelihood) -> trained.Likelihood:
-    """The variational networks' counterpart of the sampler's `likelihood`."""
-    least, most = likelihood.limits
-    if likelihood.name == "categorical":
-        return trained.Categorical(likelihood.n_out)
-    if likelihood.name == "count":
-        return trained.CountNoise(offset=likelihood.centre)
-    if request.noise == "input-dependent":
-        return trained.InputDependentNoise()
-    kind = trained.StudentNoise if likelihood.name == "student-t" else trained.GaussianNoise
-    return kind(math.exp(2 * least), learn=False) if least == most else kind(1 / 20)
-
-
 def _schedule(request: Request, n_rows: int) -> Schedule:
     """The training schedule. Steps and batch size grow with the rows, unless the request fixes them."""
     longer = 5 if "horseshoe" in request.prior else 1  # its scales are slow to fall
@@ -59,13 +46,11 @@ def _schedule(request: Request, n_rows: int) -> Schedule:
 
 
 def _untrained(
-    request: Request, network: Network, likelihood: Likelihood, schedule: Schedule, seed: int
+    request: Request, network: Network, likelihood: ObservationModel, schedule: Schedule, seed: int
 ) -> Any:
     """A freshly initialised horseshoe or residual network with the sizes of `network`."""
-    sizes, noise = (
-        (network.n_in + sum(network.levels), network.width, network.depth),
-        _noise(request, likelihood),
-    )
+    sizes = network.n_in + sum(network.levels), network.width, network.depth
+    noise = likelihood.for_variational(varies=request.noise == "input-dependent")
     if network.kind == "plain":
         return HorseshoeNet(*sizes, request.prior, likelihood=noise, seed=seed)
     prior = "fixed" if request.prior == "gaussian" else request.prior
@@ -108,7 +93,7 @@ def _train(
 
 
 @torch.no_grad()
-def _account(net: Any, elbos: dict[int, float], data: TrainingSet, seed: int) -> dict[str, Any]:
+def _account(net: Any, elbos: dict[int, float], data: TrainingSet, seed: int) -> Member:
     """What `members_` holds of a trained network: its ELBO, its ELBO by depth and its layers' shapes."""
     judge = Judge(data, 1.0, seed, 16_384)
     if isinstance(net, BayesResNet):
@@ -119,7 +104,7 @@ def _account(net: Any, elbos: dict[int, float], data: TrainingSet, seed: int) ->
     return {"elbo": elbo, "elbo_by_depth": [*map(list, sorted(elbos.items()))], "shapes": shapes}
 
 # %% ../../../nbs/estimator/fit/07_variational_fit.ipynb #ff9140b3
-def full_network(request: Request, features: Features, likelihood: Likelihood) -> Network:
+def full_network(request: Request, features: Features, likelihood: ObservationModel) -> Network:
     """The sizes with which each member starts."""
     kind, depth = ("plain", 1) if "horseshoe" in request.prior else ("relu", 3)
     return Network(
@@ -156,7 +141,12 @@ def _drawn(nets: list[Any], network: Network, seed: int) -> np.ndarray:
 
 
 def scout(
-    request: Request, features: Features, likelihood: Likelihood, data: TrainingSet, rows: int, seed: int
+    request: Request,
+    features: Features,
+    likelihood: ObservationModel,
+    data: TrainingSet,
+    rows: int,
+    seed: int,
 ) -> Draws:
     """Draws from one unpruned network that has seen only the first `rows` rows, for the others to score."""
     network, schedule = full_network(request, features, likelihood), _schedule(request, len(data))
@@ -169,8 +159,8 @@ def scout(
 
 
 def fit_variational(
-    request: Request, features: Features, likelihood: Likelihood, data: TrainingSet, seed: int
-) -> tuple[Network, np.ndarray, list[dict[str, Any]]]:
+    request: Request, features: Features, likelihood: ObservationModel, data: TrainingSet, seed: int
+) -> tuple[Network, np.ndarray, list[Member]]:
     """The network, its draws (members, draws, weights), and an account of each member."""
     network = full_network(request, features, likelihood)
     require_memory(network.n_in + sum(network.levels), network.width, network.depth, device=request.device)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import UserError
-from ...sampling.likelihoods import Likelihood
+from ...sampling.likelihoods import ObservationModel
 from ...sampling.link import OPEN
 
 # %% ../../../nbs/estimator/inputs/08_extents.ipynb #bd757bcc
@@ -57,7 +57,7 @@ class Extents(NamedTuple):
         """The rows `x`, as a prediction of their targets needs them."""
         return x if self.exposure is None else Query(x, self.exposure)
 
-    def targets(self, likelihood: Likelihood, y: np.ndarray) -> np.ndarray:
+    def targets(self, likelihood: ObservationModel, y: np.ndarray) -> np.ndarray:
         """The targets, as the likelihood scores them."""
         targets = likelihood.targets(y)
         if self.exposure is not None:

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from .extents import WHOLE, Extents
 from .features import Features, added_inputs, ramps_allowed, tame_range
-from ...sampling.likelihoods import Likelihood
+from ...sampling.likelihoods import ObservationModel
 from ...training.schedules import TrainingSet
 
 # %% ../../../nbs/estimator/inputs/05_scaling.ipynb #1f6e2208
@@ -84,7 +84,7 @@ def learn_features(
 # %% ../../../nbs/estimator/inputs/05_scaling.ipynb #d329230d
 def training_set(
     features: Features,
-    likelihood: Likelihood,
+    likelihood: ObservationModel,
     x: np.ndarray,
     y: np.ndarray,
     weights: np.ndarray,

@@ -12,8 +12,8 @@ import numpy as np
 from sklearn.utils.class_weight import compute_class_weight
 
 from ...errors import UserError
-from .likelihood_choice import MOST_COUNT
 from .reader import require_finite
+from ...sampling.likelihoods import MOST_COUNT
 
 # %% ../../../nbs/estimator/inputs/09_weights.ipynb #086d105f
 def row_weights(sample_weight: Any, n_rows: int) -> np.ndarray:

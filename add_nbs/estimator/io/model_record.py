@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..fit.distillation import Compact
-from ..fit.target_fit import Fit
+from ..fit.fitted import Fit
 from ..inputs.encoding import Encoder
 from ..several_targets import apart
 from ...priors.hyperpriors import HYPERPRIORS, HyperPrior

@@ -22,7 +22,7 @@ from ...networks import likelihoods as trained
 from ...networks.base import require_width
 from ...networks.horseshoe import HorseshoeNet
 from ...networks.resnet import BayesResNet
-from ...sampling.likelihoods import LOG_SCALE_OFFSET, Categorical, Count, Gaussian, LogNormal, StudentT
+from ...sampling.likelihoods import LOG_SCALE_OFFSET, Count, Gaussian, LogNormal, Softmax, StudentT
 from ...sampling.network import Network
 
 # %% ../../../nbs/estimator/io/06_old_networks.ipynb #2e6e640e
@@ -74,7 +74,7 @@ class OldDraws(Draws):
         )
         likelihood = kind(float(arrays["y_mean"]), float(arrays["y_scale"]), limits=(-150, 150))
         if record.get("classes") or first.get("likelihood") == "classes":
-            likelihood = Categorical(classes=first.get("n_out") or first["outputs"])
+            likelihood = Softmax(classes=first.get("n_out") or first["outputs"])
         network = Network(**first) if "sampled" in record else Network(first["n_in"], kind="relu")
         old, blocks = (
             Features(arrays["x_mean"], arrays["x_scale"], *added),

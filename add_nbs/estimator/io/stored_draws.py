@@ -12,14 +12,14 @@ from typing import Any
 from torch import Tensor
 
 from ..inputs.features import Features
+from ..inputs.likelihood_choice import LIKELIHOODS
 from .old_networks import OldDraws
 from ..predict.calibration import Calibration
 from ..predict.draws import Draws
 from ..predict.extrapolation import Away
 from ..several_targets import SideBySide
-from ...sampling.likelihoods import Categorical, Count, Gaussian, Likelihood, LogNormal, StudentT
+from ...sampling.likelihoods import ObservationModel, Softmax
 from ...sampling.link import Link
-from ...sampling.logistic import LogisticMixture
 from ...sampling.network import Network
 
 # %% ../../../nbs/estimator/io/03_stored_draws.ipynb #289dfc38
@@ -36,9 +36,7 @@ def stored(draws: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return {"network": asdict(draws.network), "likelihood": likelihood} | calibration, draws.state_dict()
 
 # %% ../../../nbs/estimator/io/03_stored_draws.ipynb #7a801af5
-_LIKELIHOODS: dict[str, Any] = {
-    kind.name: kind for kind in (LogisticMixture, Gaussian, StudentT, LogNormal, Count, Categorical)
-}
+_LIKELIHOODS = LIKELIHOODS | {Softmax.name: Softmax}
 
 
 def with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
@@ -51,7 +49,7 @@ def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
 
 
-def likelihood_in(record: dict[str, Any]) -> Likelihood:
+def likelihood_in(record: dict[str, Any]) -> ObservationModel:
     """The likelihood that a record describes."""
     fields = with_tuples(record)
     if "link" in fields:

@@ -32,10 +32,11 @@ from add_nbs.kernels.lanes import (
     where,
 )
 from ...kernels.maths import exp
-from ...sampling.likelihoods import Likelihood
+from ...sampling.likelihoods import ObservationModel
 from ...sampling.logistic import PARTS, LogisticMixture, minus_dilog
 from ...sampling.minibatches import TILE
 from ...sampling.network import Network
+from ...sampling.padding import filled
 from ...sampling.passes import add_up_ramps, forward, passes_of, workspace
 from ...sampling.slopes import held_log_scale, likelihood_fields, log1p, mixture_part
 
@@ -107,10 +108,10 @@ def _answer(table: Any, theta: Any, x: Any, heights: Any, away: Any, out: Any) -
 class Frozen:
     """Draws `theta`, (draws, weights), of one network, ready to answer."""
 
-    def __init__(self, network: Network, theta: np.ndarray, likelihood: Likelihood) -> None:
+    def __init__(self, network: Network, theta: np.ndarray, likelihood: ObservationModel) -> None:
         self.network, self.own = network, threading.local()
-        self.theta = aligned(len(theta), len(network.filled))
-        self.theta[:, network.filled] = theta
+        self.theta = aligned(len(theta), len(filled(network)))
+        self.theta[:, filled(network)] = theta
         pieces = likelihood.pieces if isinstance(likelihood, LogisticMixture) else np.zeros((0, 5))
         self.fields = likelihood_fields(likelihood) | dict(pieces=pieces.astype("f4"), corners=len(pieces))
 

@@ -40,7 +40,7 @@ def ask(draws: Draws, x: Any, question: Callable[[Any, slice], np.ndarray], thre
 def _interval(level: float, draws: Draws, mixture: Any, _: slice) -> np.ndarray:
     """The central interval's ends, (2, rows), drawn in where mass on a bound or a grid point allows it."""
     lower, step = mixture.quantile((1 - level) / 2), draws.step
-    if draws.likelihood.name not in ("mixture", "count"):
+    if not draws.likelihood.has_atoms:
         return np.stack([lower, mixture.quantile((1 + level) / 2)])
     below = mixture.cdf(np.nextafter(lower - step / 2, -np.inf))
     upper = mixture.quantile(np.minimum(level + below, (1 + level) / 2))

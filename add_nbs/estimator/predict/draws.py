@@ -22,7 +22,7 @@ from ..inputs.features import Features
 from .calibration import Calibration
 from .compiled_draws import Frozen
 from .extrapolation import Away
-from ...sampling.likelihoods import Categorical, Likelihood
+from ...sampling.likelihoods import ObservationModel, Softmax
 from ...sampling.link import Link
 from ...sampling.logistic import LogisticMixture
 from ...sampling.network import Network
@@ -63,7 +63,7 @@ class Draws(nn.Module):
         features: Features,
         network: Network,
         theta: Any,
-        likelihood: Likelihood,
+        likelihood: ObservationModel,
         away: Away | None = None,
     ) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ class Draws(nn.Module):
     @property
     def classifies(self) -> bool:
         """Whether the outputs are scores of classes."""
-        return isinstance(self.likelihood, Categorical)
+        return isinstance(self.likelihood, Softmax)
 
     @property
     def takes_exposure(self) -> bool:
@@ -96,7 +96,7 @@ class Draws(nn.Module):
     @property
     def step(self) -> float:
         """The distance between the values that the target can take, or 0."""
-        return self.link.step or float(self.likelihood.name == "count")
+        return self.likelihood.step
 
     def changed(self, **parts: Any) -> "Draws":
         """Draws with another `theta`, `likelihood` or `away`, and no calibration."""

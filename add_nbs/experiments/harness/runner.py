@@ -7,10 +7,10 @@ __all__ = ['LIBRARIES', 'PEERS', 'Finished', 'FitCache', 'one_thread', 'run_job'
 
 # %% ../../../nbs/experiments/harness/03_runner.ipynb #82f5d8c1
 import json
-import math
 import os
 import threading
 import time
+import warnings
 import zipfile
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -22,7 +22,6 @@ from typing import Any
 import joblib
 import numpy as np
 import psutil
-from joblib.externals.loky import process_executor
 from threadpoolctl import threadpool_limits
 
 from ...errors import UserError, require_count
@@ -98,8 +97,7 @@ def run_job(number: int, job: Job) -> tuple[int, list[Outcome]]:
 
 # %% ../../../nbs/experiments/harness/03_runner.ipynb #012bfa87
 def start_worker(parent: int) -> None:
-    """Let this worker grow, and make it end when its parent does."""
-    process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
+    """Make this worker end when its parent does."""
 
     def watch() -> None:
         with suppress(psutil.NoSuchProcess):
@@ -129,7 +127,9 @@ def _in_processes(work: Sequence[Job], jobs: int | None) -> Finished:
     workers = (jobs or joblib.cpu_count()) if len(work) > 1 else 1
     with joblib.parallel_config("loky", initializer=start_worker, initargs=(os.getpid(),)):
         pool = joblib.Parallel(workers, return_as="generator_unordered", batch_size=1, max_nbytes=None)
-    yield from pool(joblib.delayed(run_job)(number, job) for number, job in enumerate(work))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "A worker stopped while some jobs were given")
+        yield from pool(joblib.delayed(run_job)(number, job) for number, job in enumerate(work))
 
 
 def identity(fit: Fit) -> str:

@@ -31,7 +31,8 @@ from .measured import Measured, versions_of
 from .sampler_peer import jax_batch_sweeps, jax_exact_sweeps
 from ...isolation import isolated
 from ...sampling.kernel import Fused
-from ...sampling.minibatches import BatchSweepInputs, Tiling, coin_words
+from ...sampling.minibatches import BatchSweepInputs, Tiling
+from ...sampling.padding import coin_words
 from ...sampling.runs import SWEEP
 from ...sampling.steps import Chains, SweepInputs
 
@@ -39,7 +40,10 @@ from ...sampling.steps import Chains, SweepInputs
 def prepared(engine: str, step: str, rows: int, columns: int, sweeps: int) -> tuple[Callable, Chains, Any]:
     """How "fused" or "jax" carries out sweeps of "exact" or "minibatch" steps, a chain, and orders for it."""
     (x, y, _), ones, rng = friedman(rows, columns, 0), np.ones(rows), np.random.default_rng(0)
-    features, likelihood = learn_features(x, ones, True), likelihood_for("mixture", "auto", None, y, ones)
+    features, likelihood = (
+        learn_features(x, ones, True),
+        likelihood_for(Request.likelihood, "auto", None, y, ones),
+    )
     data = training_set(features, likelihood, x, y, ones, np.arange(rows))
     model = model_for(Request(), features, likelihood, rows)
     d, start, tiling = model.network.size, model.groups.tree.start, Tiling.of(rows, 128)
@@ -56,7 +60,7 @@ def prepared(engine: str, step: str, rows: int, columns: int, sweeps: int) -> tu
         run = Fused(model, data).exact_sweeps if engine == "fused" else jax_exact_sweeps(model, data, SWEEP)
         return run, chains, SweepInputs(noise, gammas, sizes, SWEEP, 1e15)
     tiles = rng.integers(tiling.tiles, size=(1, sweeps, SWEEP, tiling.picked), dtype="i4")
-    coins = rng.integers(-(2**31), 2**31, (1, sweeps, SWEEP, coin_words(len(model.network.filled))), "i4")
+    coins = rng.integers(-(2**31), 2**31, (1, sweeps, SWEEP, coin_words(model.network)), "i4")
     orders = BatchSweepInputs(tiles, coins, gammas, np.full(sweeps, 1e-3), np.ones(sweeps), 100)
     if engine == "fused":
         return partial(Fused(model, data).batch_sweeps, tiling), chains, orders

@@ -16,6 +16,7 @@ from ...sampling.likelihoods import LOG_SCALE_OFFSET
 from ...sampling.logistic import LOGIT_OFFSET
 from ...sampling.minibatches import FORGETTING, FRICTION, BatchSweepInputs, Tiling
 from ...sampling.model import Model
+from ...sampling.padding import filled
 from ...sampling.steps import Chains, SweepInputs
 from ...training.schedules import TrainingSet
 
@@ -116,7 +117,7 @@ def jax_batch_sweeps(
         jnp.asarray(np.moveaxis(a.reshape(-1, tiling.tiles, tiling.rows), 1, 0))
         for a in _columns(model, data)
     ]
-    place = np.flatnonzero(model.network.filled)
+    place = np.flatnonzero(filled(model.network))
 
     def sweep(state: tuple, orders: tuple) -> tuple[tuple, None]:
         (w, m, values, v), (tiles, coins, gammas, rate, heat) = state, orders
