@@ -205,7 +205,8 @@ def test_year_runs_on_a_file_of_ones_own(tmp_path, capsys):
     np.savetxt(file, np.c_[years, x], delimiter=",")
     assert main(command) == 0
     assert re.search(
-        r"shrinks more consistently.* on \d of 1\b", (tmp_path / "out/hs-shrinkage.md").read_text("utf-8")
+        r"shrinks them more consistently.* on \d of 1\b",
+        (tmp_path / "out/hs-shrinkage.md").read_text("utf-8"),
     )
     for id in ids:
         rows = pd.read_csv(tmp_path / "out" / "results" / f"{id}.csv").query("dataset == 'year'")

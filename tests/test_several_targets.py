@@ -153,9 +153,8 @@ def test_fits_in_two_threads_name_their_own_targets_and_leave_the_warnings_machi
     with warnings.catch_warnings(record=True, action="always") as caught, ThreadPoolExecutor(2) as pool:
         list(pool.map(fit, ["my ", "your "]))
         assert set(shown) == {warnings.showwarning}
-    far = sorted(
-        str(warning.message).split(":")[0] for warning in caught if "Far from" in str(warning.message)
-    )
+    lines = [line for warning in caught for line in str(warning.message).splitlines()]
+    far = sorted(line.split(":")[0] for line in lines if "Far from" in line)
     assert far == ["Target 'my wear'", "Target 'your wear'"]
 
 
