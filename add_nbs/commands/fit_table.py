@@ -124,7 +124,7 @@ def _classes(target: pd.Series, written: pd.Series) -> pd.Series:
 def _doubts(X: pd.DataFrame, y: pd.Series, task: str) -> list[str]:
     """Remarks on what was read as written, but may not have been meant."""
     notes = []
-    for name, column in [*X.items(), *[(y.name, y)] * (task == "classification")]:
+    for name, column in [*X.items(), *([(y.name, y)] if task == "classification" else [])]:
         if name == y.name or kind_of(column) == "category":
             spellings = pd.Series(column.dropna().unique()).astype(str)
             if len(alike := spellings[spellings.map(fold).duplicated(keep=False)]):
@@ -143,10 +143,10 @@ def _read_target(table: Table, name: str, task: str | None, alone: bool) -> tupl
     notes = []
     if not known.all():
         words = labels(table.cells[name][~known], literal=True)[1]
-        cure = f" If that is a class, give --text {name!r}." * (kind != "number" or y.nunique() <= 10)
+        cure = f" If that is a class, give --text {name!r}." if kind != "number" or y.nunique() <= 10 else ""
         notes.append(
             f"Dropped {counted(int((~known).sum()), 'row')} with no {name!r} (first: row {known.idxmin()})."
-            + f" The file says {listing(words, 4)} there.{cure}" * bool(words)
+            + (f" The file says {listing(words, 4)} there.{cure}" if words else "")
         )
     if y.nunique() < 2:
         fault = f"the target {name!r} {'never varies' if len(y) else 'is empty'}: there is nothing to learn"
@@ -160,7 +160,7 @@ def _read_target(table: Table, name: str, task: str | None, alone: bool) -> tupl
     if not alone and (kind == "category" or (task or guess) == "classification"):
         raise DataError(
             f"several targets must all be numbers, but {name!r} {reason}: fit it with a command of its own"
-            + ", or give --task regression to take it as a number" * (kind != "category")
+            + (", or give --task regression to take it as a number" if kind != "category" else "")
         )
     if kind == "category" and task == "regression":
         raise DataError(f"--task regression needs numbers, but {name!r} holds {listing(y.unique(), 3)}")
@@ -343,7 +343,7 @@ def fit_table(
         raise UserError(
             "--exposure, --censored, --group and --time cannot name the target, or a column in --drop: choose another"
         )
-    reading["text"] = [*reading.get("text", ()), *[group] * (group not in (None, time))]
+    reading["text"] = [*reading.get("text", ()), *([group] if group not in (None, time) else [])]
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # the notes say the same
         table = read_table(data, expect=list(expected.values()), **reading)
     columns = list(table.frame.columns)
@@ -448,7 +448,8 @@ def facts(model: BNNRegressor | BNNClassifier) -> dict[str, Any]:
 def account(model: BNNRegressor | BNNClassifier) -> str:
     """The same in plain words: what was read, what was kept, and how well it predicts."""
     notes = _notes(model)
-    notes[40:] = [f"There are {len(notes) - 40:,} more notes: --json lists them all."] * (len(notes) > 40)
+    if len(notes) > 40:
+        notes[40:] = [f"There are {len(notes) - 40:,} more notes: --json lists them all."]
     text = "\n\n".join(filter(None, ["\n".join(notes), model.summary(), fit_record(model).get("verdict")]))
     alerts = [alert for alert in _alerts(model) if not text.startswith(alert)]
     return "\n\n".join([*alerts, "\n".join(line for line in text.split("\n") if line not in alerts)])

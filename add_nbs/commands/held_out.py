@@ -154,15 +154,18 @@ def _verdict(s: Mapping[str, Any], which: str) -> str:
         text += f" For the rarest class, {s['rarest_class']!r}: AUC {s['auc']:.3f}, "
         text += f"and average precision {s['average_precision']:.2f}, where chance has {s['share']:.2f}."
     loss = "rmse" if "rmse" in s else "log_loss"
-    text += " The linear model did as well or better." * (s[f"linear_{loss}"] <= s[loss])
-    return text + " So few rows give only a rough guide." * (s["rows"] < 30)
+    if s[f"linear_{loss}"] <= s[loss]:
+        text += " The linear model did as well or better."
+    return text + (" So few rows give only a rough guide." if s["rows"] < 30 else "")
 
 # %% ../../nbs/commands/03_held_out.ipynb #ddb33b1f
 def _no_better(s: Mapping[str, float], target: str) -> str:
     """An alert, unless the model beats a constant by over a standard error, or its concordance exceeds 0.5."""
     if "concordance" in s:
-        return f"The model orders {target!r} no better than chance. Do not rely on it." * (
-            s["concordance"] <= 0.5
+        return (
+            f"The model orders {target!r} no better than chance. Do not rely on it."
+            if s["concordance"] <= 0.5
+            else ""
         )
     if s["gain"] > s["gain_standard_error"]:
         return ""
@@ -171,7 +174,7 @@ def _no_better(s: Mapping[str, float], target: str) -> str:
     else:
         guess = "the classes' shares"
         both = f"log loss is {s['log_loss']:.3g}, against {s['constant_log_loss']:.3g}"
-    chance = ": a gain that could be chance" * (s["gain"] > 0)
+    chance = ": a gain that could be chance" if s["gain"] > 0 else ""
     return (
         f"The model predicts {target!r} no better than always guessing {guess}. "
         f"On {counted(int(s['rows']), 'held-out row')} its {both} for that guess{chance}. "
@@ -201,7 +204,9 @@ def assess(
         }
         for name, part in parts.items()
     }
-    verdicts = [f"Target {name!r}. " * (len(parts) > 1) + _verdict(s, which) for name, s in scores.items()]
+    verdicts = [
+        (f"Target {name!r}. " if len(parts) > 1 else "") + _verdict(s, which) for name, s in scores.items()
+    ]
     return {
         "held_out": scores if len(parts) > 1 else scores[model.target_name_],
         "verdict": "\n".join(verdicts),

@@ -63,7 +63,8 @@ def _traced(module: nn.Module) -> list[list[nn.Module]]:
                 ([module.get_submodule(n.target) for n in side] for side in calls), key=_n_layers
             )
             parted = bool(a & b) or any(side.op == "placeholder" for side in node.args)
-            found += [branch] * (parted and _n_layers(skip) < min(2, _n_layers(branch)))
+            if parted and _n_layers(skip) < min(2, _n_layers(branch)):
+                found.append(branch)
     return found
 
 # %% ../../nbs/converted/07_branches.ipynb #19e0bf60

@@ -220,7 +220,7 @@ def _cut_layer(module: Any, side: str, keep: Tensor, mean: Tensor | None) -> Non
         if module.bias is not None or lost.any():
             module.bias = nn.Parameter((lost if module.bias is None else module.bias + lost).detach())
     _cut(module, ("weight", "mask"), axis, keep)
-    _cut(module, ("bias", "running_mean", "running_var") * (side == "out"), 0, keep)
+    _cut(module, (("bias", "running_mean", "running_var") if side == "out" else ()), 0, keep)
     _cut(posterior, ("logvar",), axis, keep)
     if posterior and (side == "in" or depthwise or isinstance(module, NORMS)):
         posterior.scales.keep(keep)

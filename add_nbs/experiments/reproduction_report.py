@@ -123,7 +123,8 @@ def report(entries: Sequence[tuple[Experiment, Results]], linked: bool = True) -
         if document := next(filter(experiment.title.startswith, DOCUMENTS), None):
             verdicts[document] += [(experiment.id, verdict) for verdict in found]
             claims[document] += [f"### {link}", experiment.headline(results)]
-            claims[document] += [markdown(verdict_table(found))] * bool(found)
+            if found:
+                claims[document].append(markdown(verdict_table(found)))
         else:
             ours.append(f"- {link}. {experiment.headline(results)} Our claims: {tally(found)}.")
     parts = [REPORT_TITLE]
@@ -135,8 +136,10 @@ def report(entries: Sequence[tuple[Experiment, Results]], linked: bool = True) -
     parts += ["[Our departures from the sources](../docs/departures.md) are listed in the manual."] * linked
     parts += ["Close verdicts can turn on the seed, as [a rerun on a GPU](h100/README.md) shows."] * linked
     counts = summary({document: [verdict for _, verdict in own] for document, own in verdicts.items()})
-    parts += ["## The count", markdown(counts), KEY] * bool(verdicts)
+    if verdicts:
+        parts += ["## The count", markdown(counts), KEY]
     for document, sections in claims.items():
         parts += [f"## {document}", DOCUMENTS[document], *sections]
-    parts += ["## Our own studies", "\n".join(ours)] * bool(ours)
+    if ours:
+        parts += ["## Our own studies", "\n".join(ours)]
     return "\n\n".join(filter(None, parts)) + "\n"

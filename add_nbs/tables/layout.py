@@ -164,7 +164,8 @@ def _only_data(
                     f"row {number} repeats the header below a title, so there is a second table. "
                     "Make them one table, with the titles as a column, or leave rows out with --skip-rows."
                 )
-            notes += [f"Skipped row {number}, and any later one that repeats the header."] * (not repeats)
+            if not repeats:
+                notes.append(f"Skipped row {number}, and any later one that repeats the header.")
             repeats += 1
         else:
             while held:

@@ -99,7 +99,7 @@ def _explain(known: "Interpreter", column: pd.Series, text: Any, draft: Draft, v
         return
     elif draft.kind == "date" and not re.match(r"\d{4}-\d\d-\d\d", cell):
         day, short = values[row].astype("M8[us]").astype("M8[D]"), matches(text[row : row + 1], SHORT_DATE)
-        known.note(f"Read {name!r} as dates: {cell!r} is {day}.{cure * bool(short[0])}", doubt=True)
+        known.note(f"Read {name!r} as dates: {cell!r} is {day}.{cure if short[0] else ''}", doubt=True)
     elif draft.kind == "number" and (zeros := matches(text[:1000], r"0\d{2,}")).any():
         cell = text[int(zeros.argmax())].as_py()
         known.note(f"Read {name!r} as numbers, despite leading zeros as in {cell!r}.{cure}", doubt=True)
@@ -160,8 +160,9 @@ def _values(known: "Interpreter", column: pd.Series, text: Any, draft: Draft) ->
         fault = f"column {name!r}, row {row}: {cell} is not {EXPECTED[draft.kind]}"
         if any(np.isfinite(other[bad[0]]) for other in draft.readings.values()):
             fault += f" in the notation {'that you gave' if given else 'of the rest'} ({choice})"
-        fault += f" (the first of {bad.size:,} such cells)" * (bad.size > 1)
-        cure = known.cures["stray"] + known.cures["text"] * (not known.for_model)
+        if bad.size > 1:
+            fault += f" (the first of {bad.size:,} such cells)"
+        cure = known.cures["stray"] + (known.cures["text"] if not known.for_model else "")
         raise DataError(f"{fault}. Correct it" + cure.format(name=name, row=row, cell=cell))
     _check_unit(known, name, draft.unit)
     values = _in_century(known, column, text, values) if draft.kind == "date" else values
@@ -176,7 +177,7 @@ def _categories(known: "Interpreter", column: pd.Series, literal: bool) -> tuple
     codes, texts = labels(column, literal=True)
     given = {word.strip().lower() for word in known.missing}
     others = [text for text in texts if text.lower() not in MISSING]
-    words = [text for text in texts if text.lower() in MISSING - given] * (not known.for_model)
+    words = [] if known.for_model else [text for text in texts if text.lower() in MISSING - given]
     gaps = [word for word in words if not literal and not is_a_label(word, others)]
     if (kept := [word for word in words if word not in gaps]) and typed_kind(column) is None:
         cure = known.cures["gap"].format(cell=listing(kept[:1]))

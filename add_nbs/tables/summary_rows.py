@@ -209,4 +209,4 @@ def described(cells: pd.DataFrame, rows: np.ndarray) -> str:
         f"row {cells.index[row]} ({listing([*filter(None, map(label, cells.iloc[row, :16]))][:3])})"
         for row in places[:3]
     ]
-    return ", ".join(some) + f" and {counted(len(places) - 3, 'more row')}" * (len(places) > 3)
+    return ", ".join(some) + (f" and {counted(len(places) - 3, 'more row')}" if len(places) > 3 else "")

@@ -35,7 +35,8 @@ def _choose_sheet(book: Any, name: str | None, expected: Sequence[str], strays: 
     for title, sheet in sheets.items():
         if title in strays:  # it cannot be looked at, and may hold the table
             raise DataError(
-                strays[title] + " If the table is on another sheet, give --sheet." * (len(sheets) > 1)
+                strays[title]
+                + (" If the table is on another sheet, give --sheet." if len(sheets) > 1 else "")
             )
         rows = book.get_sheet_by_name(title).to_python(nrows=50) if len(sheets) > 1 else []
         top = [[cell for cell in row if cell != ""] for row in rows]
@@ -153,7 +154,8 @@ def workbook_rows(path: Path, sheet: str | None, expected: Sequence[str], notes:
         raise DataError(
             f"{path} is damaged, has a password, or is not a workbook: save it as .xlsx or CSV ({error})"
         ) from None
-    notes += [f"Read the sheet {title!r}."] * (len(book.sheet_names) > 1)
+    if len(book.sheet_names) > 1:
+        notes.append(f"Read the sheet {title!r}.")
     if not cells.start:
         return
     ranges = _merged_in_ods(ods[title]) if ods else []

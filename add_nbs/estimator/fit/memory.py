@@ -45,7 +45,7 @@ def require_memory(
     to_train = weights * (40 if device == "cpu" else 8) + 4 * 4 * 4096 * width
     needed = weights * (12 + 24 * chains) + 10_000 * chains if chains else to_train
     if needed > (limit := memory_limit()):
-        inputs = f" on {n_in:,} inputs" * (n_in > 1)
+        inputs = f" on {n_in:,} inputs" if n_in > 1 else ""
         raise TooLargeError(
             f"Not enough memory: a network of width {width:,} and depth {depth:,}{inputs} needs at least "
             f"{needed / 1e9:,.1f} GB, and the limit here is {limit / 1e9:,.1f} GB. Lower the width, depth or members."

@@ -26,7 +26,7 @@ def copied_rows(copies: int, n_rows: int) -> list[str]:
         f"{copies:,} rows repeat an earlier row exactly, target included, and not by chance. "
         "They gave that row more weight, and did not count as new evidence."
     )
-    return [remark] * (copies > n_rows / 10)
+    return [remark] if copies > n_rows / 10 else []
 
 # %% ../../../nbs/estimator/inputs/11_data_checks.ipynb #33442dfb
 def without_summary_rows(X: Any, y: Any, *others: Any) -> tuple[Any, ...]:
@@ -99,7 +99,9 @@ def code_in(column: np.ndarray, least_rows: int = 2) -> str:
 
 def _first_three(places: list[str]) -> str:
     """The first three places, joined by commas, with a count of the other columns if there are any."""
-    return ", ".join(places[:3]) + f", and so on in {len(places) - 3:,} more columns" * (len(places) > 3)
+    return ", ".join(places[:3]) + (
+        f", and so on in {len(places) - 3:,} more columns" if len(places) > 3 else ""
+    )
 
 
 def missing_codes(columns: Iterable[tuple[str, np.ndarray]]) -> list[str]:
@@ -134,9 +136,10 @@ def wild_values(columns: Iterable[tuple[str, np.ndarray]], numbers: np.ndarray) 
     for name, column in columns:
         low, high = tame_range(column)
         row = column.argmax() if column.max() > high else column.argmin()
-        found += [f"{name} is {column[row]:.6g} in row {numbers[row]}"] * (not low <= column[row] <= high)
+        if not low <= column[row] <= high:
+            found.append(f"{name} is {column[row]:.6g} in row {numbers[row]}")
     cure = "Such values were given little leverage. If they are mistakes, correct them."
-    return [f"{_far(_first_three(found))} {cure}"] * bool(found)
+    return [f"{_far(_first_three(found))} {cure}"] if found else []
 
 
 def far_targets(y: np.ndarray, numbers: np.ndarray) -> list[str]:
@@ -146,15 +149,15 @@ def far_targets(y: np.ndarray, numbers: np.ndarray) -> list[str]:
     remark = _far(f"the target is {y[row]:.6g} in row {numbers[row]}")
     remark += f" It was kept as real, which moves the targets' mean from {tame.mean():.4g} to {y.mean():.4g}."
     remark += " If it is a mistake, correct it."
-    return [remark] * bool(len(y) - len(tame) < 5 and abs(y.mean() - tame.mean()) > tame.std() / 10)
+    return [remark] if len(y) - len(tame) < 5 and abs(y.mean() - tame.mean()) > tame.std() / 10 else []
 
 
 def stray_rows(y: np.ndarray, stray: np.ndarray, numbers: np.ndarray) -> list[str]:
     """A sentence, if the rows marked as `stray` were left out for their wild targets."""
-    row, others = stray.argmax(), f", with {stray.sum() - 1:,} more like it" * bool(stray.sum() > 1)
+    row, others = stray.argmax(), (f", with {stray.sum() - 1:,} more like it" if stray.sum() > 1 else "")
     remark = _far(f"the target is {y[row]:.6g} in row {numbers[row]}")
     cure = "If it is right, add an input that explains it, or transform the target."
-    return [f"{remark} That row was left out{others}. {cure}"] * bool(stray.any())
+    return [f"{remark} That row was left out{others}. {cure}"] if stray.any() else []
 
 # %% ../../../nbs/estimator/inputs/11_data_checks.ipynb #e16eab5f
 def few_rows(n_rows: int, sampled: bool, known_noise: bool) -> list[str]:
@@ -162,7 +165,7 @@ def few_rows(n_rows: int, sampled: bool, known_noise: bool) -> list[str]:
     if not sampled:
         return ["Variational intervals are often too narrow. Sampled inference has better ones."]
     remark = "So few rows cannot tell noise from signal: the intervals may be too narrow. If you can, give the noise."
-    return [remark] * (n_rows < 15 and not known_noise)
+    return [remark] if n_rows < 15 and not known_noise else []
 
 
 def mixing(rhat: float | None) -> list[str]:
@@ -170,4 +173,4 @@ def mixing(rhat: float | None) -> list[str]:
     if rhat is None:
         return ["The draws are too few or too alike to tell whether the chains agree."]
     remark = "The chains disagree, and the prediction mixes them. Check its intervals on held-out rows."
-    return [remark] * (rhat > 1.1)
+    return [remark] if rhat > 1.1 else []

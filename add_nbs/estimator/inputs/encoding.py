@@ -38,7 +38,9 @@ from ...tables.text import MISSING
 def _warn(doubts: list[str]) -> None:
     """Make one remark that joins the first 20 doubts and counts the rest, if there are any."""
     if doubts:
-        more = [f"There are {len(doubts) - 20:,} more such notes in encoder_.notes."] * (len(doubts) > 20)
+        more = (
+            [f"There are {len(doubts) - 20:,} more such notes in encoder_.notes."] if len(doubts) > 20 else []
+        )
         remark(" ".join(doubts[:20] + more))
 
 
@@ -194,7 +196,7 @@ def _apply(rule: Rule, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
 def _notes(rule: Rule, gaps: int) -> list[str]:
     """Sentences on how a column was encoded, and how its gaps were filled."""
     categories = f"{counted(len(rule.categories), 'category', 'categories')}: {listing(rule.categories, 5)}"
-    places = f", and as its place in the {' and the '.join(rule.cycles)}" * bool(rule.cycles)
+    places = f", and as its place in the {' and the '.join(rule.cycles)}" if rule.cycles else ""
     median = f"the median, {rule.fill[0]:.6g}"
     usual = "an average" if not rule.coded else "one more" if rule.marks_gaps else "a new"
     encoding, fill = {
@@ -204,7 +206,7 @@ def _notes(rule: Rule, gaps: int) -> list[str]:
         "category": (categories, f"{usual} category"),
     }[rule.kind]
     filled = f"Filled {counted(gaps, 'missing cell')} of {rule.name!r} with {fill}{', and marked them' * rule.marks_gaps}."
-    return [f"Encoded {rule.name!r} as {encoding}."] * bool(encoding) + [filled] * bool(gaps)
+    return ([f"Encoded {rule.name!r} as {encoding}."] if encoding else []) + ([filled] if gaps else [])
 
 # %% ../../../nbs/estimator/inputs/02_encoding.ipynb #f0006f25
 def _is_list(items: object, of: type | tuple[type, ...]) -> bool:

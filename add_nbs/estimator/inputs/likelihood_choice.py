@@ -139,7 +139,8 @@ def stray_targets(x: np.ndarray, y: np.ndarray, code: float = np.nan) -> np.ndar
     order = np.argsort(-distances)[: min(MOST_STRAYS, len(y) // 5) + 1]
     far = distances[order]
     suspects = [order[:k] for k in range(len(order) - 1, 0, -1) if far[k - 1] > 1000 ** (1 / k) * far[k] > 0]
-    suspects += [coded] * (0 < len(coded) <= MOST_STRAYS)
+    if 0 < len(coded) <= MOST_STRAYS:
+        suspects.append(coded)
     return np.isin(np.arange(len(y)), [row for rows in suspects if not _singled_out(x, rows) for row in rows])
 
 # %% ../../../nbs/estimator/inputs/07_likelihood_choice.ipynb #8ad07a4a

@@ -38,7 +38,7 @@ def _vector(y: Any, n_rows: int, of: str = "") -> np.ndarray:
     if y.ndim != 1:
         y = column_or_1d(y, warn=True)
     if len(y) != n_rows:
-        cure = " Give y as (rows, targets)." * bool(of)
+        cure = " Give y as (rows, targets)." if of else ""
         raise UserError(
             f"X and y have inconsistent numbers of samples: {n_rows} rows and {len(y)} targets.{cure}"
         )

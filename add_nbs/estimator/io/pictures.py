@@ -214,7 +214,7 @@ def draw_effects(targets: Sequence[tuple[Any, list, list]]) -> Figure:
                 _categories(ax, sweep, bands)
             else:
                 _effect(ax, sweep, bands, bool(labels))
-            ax.set_xlabel(_name(sweep.column) + f", through the {sweep.cycle}" * bool(sweep.cycle))
+            ax.set_xlabel(_name(sweep.column) + (f", through the {sweep.cycle}" if sweep.cycle else ""))
             ax.set_ylabel("probability" if labels else _name(target or "prediction"))
         for ax in axes.flat[len(cells) :]:
             ax.set_axis_off()

@@ -82,7 +82,7 @@ def _prepared(table: Table, target: str, task: str) -> RealTable:
         **{n: X[n].astype("string").astype(object).astype("category") for n in X.select_dtypes("boolean")}
     )
     gaps = len(table.frame) - len(frame)
-    notes = [*table.notes, *[f"Dropped {counted(gaps, 'row')} with no target."] * bool(gaps)]
+    notes = [*table.notes, *([f"Dropped {counted(gaps, 'row')} with no target."] if gaps else [])]
     return RealTable("", task, X, y, notes=" ".join(notes))
 
 

@@ -97,7 +97,7 @@ def draw(results: Results) -> Figure:
         moments, strong = results.stacked("moments", **labels)[0], results.values("strong", **labels)[0]
         top = max(moments.max(), 100 * LIVE_MOMENT)
         image = ax.imshow(moments, vmin=0, vmax=top, cmap="Blues", aspect="auto", interpolation="nearest")
-        figure.colorbar(image, ax=ax, label=r"$\mu^2 + \sigma^2$" * (prior == PRIORS[-1]))
+        figure.colorbar(image, ax=ax, label=(r"$\mu^2 + \sigma^2$" if prior == PRIORS[-1] else ""))
         ax.set(title=f"{label(prior)}: {strong} of {len(moments)} rows strong", xlabel="output unit")
         ax.set(ylabel=f"{_TRAINED[recipe]}\nweight row (input unit)")
         ax.text(0.5, 0.5, "the whole block is off" * int(strong == 0), transform=ax.transAxes, ha="center")

@@ -70,7 +70,7 @@ def draw(results: Results) -> Figure:
         scores = [log_likelihoods(results, recipe, depth) for depth in depths]
         for shift, (prior, look) in enumerate({"fixed": "D:", "add": "s--", "ard-add": "o-"}.items(), -1):
             values = pd.DataFrame([s[prior, hyperprior * (prior != "fixed")] for s in scores])
-            name = label(prior) + ", the best of six on the test rows" * (prior == "fixed")
+            name = label(prior) + (", the best of six on the test rows" if prior == "fixed" else "")
             x, mean = [depth + 0.06 * shift for depth in depths], values.mean(axis=1)
             ax.errorbar(x, mean, values.sem(axis=1), fmt=look, color=COLOURS[prior], label=name)
         trained = "after a warm-up" if AIDS[recipe] else "as written"

@@ -32,7 +32,7 @@ SAME_EVERYWHERE = "Install the same add-nbs and libraries on the scheduler and t
 
 def software(module: str) -> dict[str, str]:
     """What decides the numbers that the tasks of `module` give on this computer."""
-    modules = ["add_nbs.experiments.harness.cluster", *[module] * module.startswith("add_nbs.")]
+    modules = ["add_nbs.experiments.harness.cluster", *([module] if module.startswith("add_nbs.") else [])]
     code = "-".join(code_digest(name)[:12] for name in modules)
     ours = {"Python": f"{sys.version_info.major}.{sys.version_info.minor}", "add-nbs code": code}
     return ours | {name: version(name).partition("+")[0] for name in LIBRARIES}

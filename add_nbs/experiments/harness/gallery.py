@@ -62,7 +62,7 @@ def picture(experiment: Experiment, results: Results) -> Figure:
     """An experiment's figure, in the shared style. Any profile but `paper` is named on it."""
     with style():
         figure, name = experiment.draw(results), results.provenance["profile"]
-        warning = f" (The {name} profile: not the full protocol.)" * (name != "paper")
+        warning = f" (The {name} profile: not the full protocol.)" if name != "paper" else ""
         headline(figure, experiment.headline(results) + warning)
     return figure
 

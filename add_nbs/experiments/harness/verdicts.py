@@ -62,8 +62,8 @@ def plus_minus(values: pd.Series, digits: int = 2) -> str:
 def on_each(claim: str, rule: str, source: str | None, checks: Any) -> Verdict:
     """The verdict from `checks`, a dict or series of truths by name. It says where they fail."""
     failed = [name for name, true in checks.items() if not true]
-    ours = f"on {len(checks) - len(failed)} of {len(checks)}" + f"; not on {', '.join(failed)}" * (
-        0 < len(failed) < len(checks)
+    ours = f"on {len(checks) - len(failed)} of {len(checks)}" + (
+        f"; not on {', '.join(failed)}" if 0 < len(failed) < len(checks) else ""
     )
     return Verdict(claim, rule, source, ours, [true for _, true in checks.items()])
 

@@ -195,7 +195,9 @@ def draw_prior_functions(results: Results) -> Figure:
     figure, axes = panels(2, len(widths), size=(3.1, 2.4), sharex=True, sharey="col", squeeze=False)
     for (i, prior), (j, width) in product(enumerate(PRIORS), enumerate(widths)):
         axes[i, j].plot(X, results.stacked("functions", method=prior, width=width)[0].T, lw=1.2)
-        axes[i, j].set(title=f"{label(prior)}, {width} units", xlabel="$x$" * i, ylabel="$f(x)$" * (j == 0))
+        axes[i, j].set(
+            title=f"{label(prior)}, {width} units", xlabel="$x$" * i, ylabel=("$f(x)$" if j == 0 else "")
+        )
     return figure
 
 

@@ -222,7 +222,8 @@ def draw(results: Results) -> Figure:
         kept = results.values("kept", method=best, rows=n)[0]
         axes[i, j].set(title=f"{n} rows: {kept:,} units kept")
         axes[i, j].set(
-            ylabel=NAMES[method].replace(", ", ",\n") * (j == 0), xlabel="$x$" * (i == len(BEST) - 1)
+            ylabel=(NAMES[method].replace(", ", ",\n") if j == 0 else ""),
+            xlabel=("$x$" if i == len(BEST) - 1 else ""),
         )
         if method != "gaussian":
             axes[i, j].set(ylim=(-3, 3))

@@ -173,7 +173,7 @@ def as_text(records: Sequence[dict[str, Any]]) -> str:
         fused = next((r for r in group if r["engine"] == "fused"), {})
         lines += ["", _title(case)]
         for r in group:
-            name, micros = name_of(r) + " *" * ("note" in r), r["us_per_model_step"]
+            name, micros = name_of(r) + (" *" if "note" in r else ""), r["us_per_model_step"]
             ratio = f"{micros / fused['us_per_model_step']:.2f}" if fused else ""
             rest = f"{r['compile_seconds']:12.1f}" + "  in turn" * r.get("in_turn", False)
             lines.append(f"  {name:17}{micros:22.1f}{ratio:>13}{rest}")

@@ -38,7 +38,7 @@ def _names(records: Records) -> list[str]:
 
 def _starred(name: str, records: Records) -> str:
     """An engine's name, with a dagger if its records note that it takes a different step."""
-    return name + " †" * any("note" in r for r in records if name_of(r) == name)
+    return name + (" †" if any("note" in r for r in records if name_of(r) == name) else "")
 
 # %% ../../../nbs/experiments/speed/08_page.ipynb #f29e319a
 def draw(records: Records) -> Figure:
