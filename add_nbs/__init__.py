@@ -18,7 +18,7 @@ _HOMES = {
     "HorseshoeNet": "networks.horseshoe",
     "BNNRegressor": "estimator.estimators",
     "BNNClassifier": "estimator.estimators",
-    "PredictiveDistribution": "estimator.distribution",
+    "PredictiveDistribution": "estimator.predict.distribution",
     "DataError": "errors",
     "DataWarning": "tables.columns",
     "load": "estimator.estimators",

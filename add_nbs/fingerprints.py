@@ -10,6 +10,7 @@ import ast
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
 from importlib.util import resolve_name
@@ -26,10 +27,18 @@ def derive_seed(*parts: object) -> int:
     return int(digest(*parts)[:15], 16)
 
 # %% ../nbs/03_fingerprints.ipynb #23937a07
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """A node and the statements within it. Every start of the library reads them, and expressions are most of a tree."""
+    yield node
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr):
+            yield from _statements(child)
+
+
 def _without_docstrings(source: str) -> ast.Module:
     """The syntax tree of `source` without its docstrings, so that rewording one changes no digest."""
     tree = ast.parse(source)
-    for node in ast.walk(tree):
+    for node in _statements(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
             node.body = node.body[1:]
     return tree
@@ -48,15 +57,22 @@ def _tree(module: str) -> ast.Module:
     return _without_docstrings(path.read_text(encoding="utf-8") if path.is_file() else "")
 
 
-def imported_modules(module: str) -> set[str]:
+@cache
+def _dump(module: str) -> str:
+    """That tree as text."""
+    return ast.dump(_tree(module))
+
+
+@cache
+def imported_modules(module: str) -> frozenset[str]:
     """The modules of this package that `module` names in its own `from ... import` lines."""
     package = module.rpartition(".")[0]
-    lines = [node for node in ast.walk(_tree(module)) if isinstance(node, ast.ImportFrom)]
+    lines = [node for node in _statements(_tree(module)) if isinstance(node, ast.ImportFrom)]
     names = set()
     for line in lines:
         source = resolve_name("." * line.level + (line.module or ""), package)
         names |= {own if _path(own := f"{source}.{alias.name}").is_file() else source for alias in line.names}
-    return {name for name in names if name.startswith("add_nbs.")}
+    return frozenset(name for name in names if name.startswith("add_nbs."))
 
 
 @cache
@@ -65,6 +81,6 @@ def code_digest(module: str) -> str:
     found, waiting = set(), {module}
     while waiting:
         found.add(name := waiting.pop())
-        named = re.findall(r"'(add_nbs[\w.]+):\w+'", ast.dump(_tree(name)))  # as in the table of kernels
+        named = re.findall(r"'(add_nbs[\w.]+):\w+'", _dump(name))  # as in the table of kernels
         waiting |= {*imported_modules(name), *named} - found
-    return digest([ast.dump(_tree(name)) for name in sorted(found)])
+    return digest([_dump(name) for name in sorted(found)])

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import add_nbs
 from add_nbs.fingerprints import imported_modules
 
 TOP = Path(__file__).parents[1]
@@ -16,11 +17,11 @@ MODULES = sorted(
     ".".join(path.relative_to(TOP).with_suffix("").parts) for path in TOP.glob("add_nbs/**/[!_]*.py")
 )
 PLUMBING = {"errors", "files", "fingerprints", "isolation", "mixture", "style"}
-METHOD = {"priors", "networks", "training"}
+METHOD = {"kernels", "priors", "networks", "training"}
 MAY_IMPORT = {
-    **dict.fromkeys([*PLUMBING, "data", "priors", "tables"], set()),
+    **dict.fromkeys([*PLUMBING, "data", "kernels", "priors", "tables"], set()),
     "networks": {"priors"},
-    "training": {"priors", "networks"},
+    "training": {"kernels", "priors", "networks"},
     "baselines": METHOD | {"data"},
     "sampling": METHOD,
     "compact": METHOD | {"sampling"},
@@ -42,6 +43,11 @@ def test_imports_run_one_way(module):
 
 def test_no_modules_import_each_other():
     TopologicalSorter({module: imported_modules(module) for module in MODULES}).prepare()  # or CycleError
+
+
+@pytest.mark.parametrize("name", add_nbs.__all__)
+def test_each_public_name_is_at_its_home(name):
+    assert getattr(add_nbs, name).__name__ == name
 
 
 def test_imports_are_seen():

@@ -52,7 +52,7 @@ def test_every_kind_of_regression_is_a_column_of_one_file(tmp_path):
         mean, std = session.run(["mean", "std"], {"x": X[:rows]})
         assert mean.shape == std.shape == (rows, len(predictors))
         for column, (name, predictor) in enumerate(predictors.items()):
-            f, variances = (part.numpy() for part in predictor.mixture(torch.tensor(X[:rows])))
+            f, variances = (part.numpy() for part in predictor.moments(torch.tensor(X[:rows])))
             spread = np.sqrt(f.var(0) + variances.mean(0))
             assert_allclose((mean[:, column] - f.mean(0)) / spread, 0, atol=1e-6, err_msg=name)
             assert_allclose(std[:, column], spread, rtol=1e-6, err_msg=name)

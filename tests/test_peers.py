@@ -25,7 +25,7 @@ def test_the_loss_falls(library):
     assert trainer.run(blocks) < before
 
 
-@pytest.mark.parametrize("step", ["exact", "minibatch"])
+@pytest.mark.parametrize("step", ["full-batch", "minibatch"])
 def test_the_sampler_in_jax_ends_where_the_kernel_does(step):
     pytest.importorskip("jax")
     ends = []

@@ -158,7 +158,7 @@ def test_committed_results_match_the_paper_profile_and_their_page(id):
         size, names = sizes(profile), results.levels("table")
         runs = [len(size["subset"]) if m in SLOW else len(names) * size["splits"] for m in size["methods"]]
         assert sum(runs) == len(results.rows)
-        assert all(f"| {name} |" in (TOP / "docs" / "real-tables.md").read_text("utf-8") for name in names)
+        assert results.rows[["source", "credit"]].notna().all(axis=None)  # its page shows both
     else:
         assert len(experiment.fits(profile)) == len(results.rows)
     assert profile.used == results.provenance["settings"]

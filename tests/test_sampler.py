@@ -15,18 +15,19 @@ from torch.utils._pytree import tree_leaves
 
 from add_nbs import HalfCauchy
 from add_nbs.errors import DivergenceError, UserError
+from add_nbs.estimator.inputs import likelihood_choice
 from add_nbs.sampling import chains
 from add_nbs.sampling.chains import Plan, sample
 from add_nbs.sampling.gibbs import add_at
 from add_nbs.sampling.kernel import Fused
-from add_nbs.sampling.likelihoods import Count, Gaussian, Softmax, StudentT, known_noise
+from add_nbs.sampling.likelihoods import Count, Gaussian, LogNormal, Softmax, StudentT, known_noise
 from add_nbs.sampling.link import Link
 from add_nbs.sampling.logistic import LogisticMixture
 from add_nbs.sampling.minibatches import BatchSweepInputs, Tiling, batch_sweeps
 from add_nbs.sampling.model import PRIORS, Model
 from add_nbs.sampling.network import Network
 from add_nbs.sampling.padding import coin_words
-from add_nbs.sampling.steps import Chains, Posterior, SweepInputs, exact_sweeps
+from add_nbs.sampling.steps import Chains, Posterior, SweepInputs, full_batch_sweeps
 from add_nbs.training import cuda_graphs
 from add_nbs.training.schedules import TrainingSet
 
@@ -36,6 +37,7 @@ LIKELIHOODS = {  # each with a way to make its targets
     "known": (known_noise(0.2), lambda y: y),
     "classes": (Softmax(classes=3), lambda y: np.digitize(y, [-0.4, 0.4])),
     "many classes": (Softmax(classes=37), lambda y: np.arange(len(y)) % 37),
+    "log-normal": (LogNormal(), np.exp),
     "student-t": (StudentT(), lambda y: y),
     "count": (Count(1.5), lambda y: np.floor(np.exp(3 * y + 1.5))),
     "mixture": (LogisticMixture(varies=True), lambda y: y),
@@ -44,6 +46,12 @@ LIKELIHOODS = {  # each with a way to make its targets
         lambda y: (4 * y).round().clip(0, 4) / 4,
     ),
 }
+
+
+def test_every_likelihood_of_a_regression_is_tested_here():
+    assert {*likelihood_choice.LIKELIHOODS.values()} <= {type(own) for own, _ in LIKELIHOODS.values()}
+
+
 PLAIN, BOTH = Model(Network(5, n_out=2)), [Plan(1000), Plan(200, 800)]
 
 
@@ -59,10 +67,10 @@ def orders_for(model, data, size=0.1, limit=1e3):
     rng, d, start, tiling = (
         np.random.default_rng(0),
         model.network.size,
-        model.groups.tree.start,
+        model.prior_tree.tree.start,
         Tiling.of(len(data), 40),
     )
-    theta = rng.normal(size=(2, d)) / np.sqrt(start[model.groups.node] + 25)
+    theta = rng.normal(size=(2, d)) / np.sqrt(start[model.prior_tree.node] + 25)
     theta[:, d - model.likelihood.n_out + 1] += 4.5 * bool(model.likelihood.extras)  # the log scale
     state = Chains(*(np.array(a, "f4") for a in (theta, np.zeros((2, d)), [start] * 2, np.full((2, d), 100))))
     gammas, sizes = rng.gamma(5, size=(2, 3, len(start))).astype("f4"), np.full((2, 3), size, "f4")
@@ -79,19 +87,22 @@ def orders_for(model, data, size=0.1, limit=1e3):
 
 
 def both_engines(model, data, device="cpu", **how):
-    state, tiling, on_batches, exact = orders_for(model, data, **how)
+    state, tiling, on_batches, on_all = orders_for(model, data, **how)
     fused, post = Fused(model, data), Posterior(model, data, device)
-    ours, theirs, ours_exact, theirs_exact = (copy.deepcopy(state) for _ in range(4))
+    ours, theirs, ours_on_all, theirs_on_all = (copy.deepcopy(state) for _ in range(4))
     fused.batch_sweeps(tiling, ours, on_batches), batch_sweeps(post, tiling, theirs, on_batches)
-    seen, expected = fused.exact_sweeps(ours_exact, exact), exact_sweeps(post, theirs_exact, exact)
+    seen, expected = (
+        fused.full_batch_sweeps(ours_on_all, on_all),
+        full_batch_sweeps(post, theirs_on_all, on_all),
+    )
     assert_array_equal(seen.undone, expected.undone)
-    assert_allclose(seen.pulls, expected.pulls, atol=2e-3 * expected.pulls.max())
+    assert_allclose(seen.grad_squares, expected.grad_squares, atol=2e-3 * expected.grad_squares.max())
     assert_allclose(seen.errors**0.5, expected.errors**0.5, atol=5e-3, rtol=0.02)
-    for a, b in [(ours, theirs), (ours_exact, theirs_exact)]:
+    for a, b in [(ours, theirs), (ours_on_all, theirs_on_all)]:
         assert_allclose([a.theta, a.velocity], [b.theta, b.velocity], atol=2e-4)
         assert_allclose(a.values, b.values, rtol=5e-3)
     assert abs(ours.theta - state.theta).max() > 0.002
-    return seen, abs(ours_exact.theta - state.theta).max()
+    return seen, abs(ours_on_all.theta - state.theta).max()
 
 
 @pytest.mark.parametrize(
@@ -144,10 +155,10 @@ class Transfers(Posterior):
 
 
 def assert_the_host_has_no_part(post, data, watching):
-    state, tiling, on_batches, exact = orders_for(post.model, data)
+    state, tiling, on_batches, on_all = orders_for(post.model, data)
     with watching:
         batch_sweeps(post, tiling, state, on_batches)
-        exact_sweeps(post, state, exact)
+        full_batch_sweeps(post, state, on_all)
     assert re.fullmatch(r"(<+\.+>+){2}", post.copies)
 
 
@@ -163,12 +174,12 @@ def test_the_host_has_no_part_in_the_torch_steps(name):
 def test_the_replayed_steps_are_the_plain_ones(name, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "record", Tape.record)
     model, data = problem(name)
-    (state, tiling, on_batches, exact), ends = orders_for(model, data), []
+    (state, tiling, on_batches, on_all), ends = orders_for(model, data), []
     for replays in (False, True):
         post, own = Posterior(model, data), copy.deepcopy(state)
         post.replays = replays
         batch_sweeps(post, tiling, own, on_batches)
-        ends.append([*exact_sweeps(post, own, exact), *vars(own).values()])
+        ends.append([*full_batch_sweeps(post, own, on_all), *vars(own).values()])
     assert [bool(step.graph.calls) for step in post._steps.values()] == [True] * 3
     np.testing.assert_equal(*ends)
 

@@ -30,7 +30,7 @@ from ..kernels.maths import exp
 from ..sampling.minibatches import TILE
 from ..sampling.network import Network
 from ..sampling.padding import filled
-from ..sampling.passes import backward, begin_pull, forward, passes_of, workspace
+from ..sampling.passes import backward, begin_gradient, forward, passes_of, workspace
 
 # %% ../../nbs/compact/04_descent.ipynb #d2bb650f
 @part
@@ -56,7 +56,7 @@ def _steps(table: Any, tiles: Any, rates: Any, done: int) -> None:
     s, mode, m = table[0], swap_float_mode(FLUSH_TINY), np.int64(TILE)
     passes = passes_of(s)
     for t in range(len(rates)):
-        begin_pull(passes)
+        begin_gradient(passes)
         for k in range(tiles.shape[1]):
             first = tiles[t, k] * TILE
             forward(passes, s.x + 4 * first * s.columns, m)
@@ -64,7 +64,7 @@ def _steps(table: Any, tiles: Any, rates: Any, done: int) -> None:
             backward(passes, s.x + 4 * first * s.columns, m)
         share = 1 / (tiles.shape[1] * TILE)
         for i in range(0, s.size, LANES):
-            store(s.pull, i, share * load(s.pull, i) + load(s.decay, i) * load(s.theta, i))
+            store(s.grad, i, share * load(s.grad, i) + load(s.decay, i) * load(s.theta, i))
         adam(s, rates[t], done + t + 1)
     swap_float_mode(mode)
 
@@ -82,9 +82,9 @@ class Descent:
             own, places = places[: rows * columns].reshape(rows, columns), places[rows * columns :]
             self.places.append(own[np.r_[: len(layer) - 1, -1], : layer.shape[1]])
         s = workspace(net) | {
-            name: aligned(len(filled(net))) for name in ("theta", "pull", "decay", "momentum", "energy")
+            name: aligned(len(filled(net))) for name in ("theta", "grad", "decay", "momentum", "energy")
         }
-        s |= dict(gradient=s["pull"], n_theta=s["size"], classifies=int(classifies), rows=len(x))
+        s |= dict(gradient=s["grad"], n_theta=s["size"], classifies=int(classifies), rows=len(x))
         s |= dict(x=np.ascontiguousarray(x, "f4"), targets=np.ascontiguousarray(targets.T, "f4"))
         self.fields, self.records, self.done = s, Records([s]), 0
         for place, layer in zip(self.places, layers, strict=True):

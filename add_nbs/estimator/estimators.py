@@ -76,7 +76,8 @@ def _as_counts(
 ) -> tuple[given_targets.Targets, np.ndarray, Extents]:
     """Rates that are weighted by their exposures, as counts with those exposures. Any other target stays as it is."""
     ((name, rates),) = targets.items()
-    if not request.likelihood.has_link or request.bounds or (counts := counts_behind(rates, given)) is None:
+    left_to_us = request.likelihood is Request.likelihood and not request.bounds
+    if not left_to_us or (counts := counts_behind(rates, given)) is None:
         return targets, weights, WHOLE
     return {name: counts}, 1.0 * (given > 0), Extents(exposure=np.where(given > 0, given, 1))
 
@@ -206,7 +207,8 @@ class _BNN(Reader):
     ) -> Self:
         """Fit to a table and its targets: numbers, or for a classifier labels of any kind, in 2 to 200 classes.
 
-        Weights are relative, unless they count real repeats.
+        Weights are relative, unless they count real repeats. Rates that become whole counts when multiplied by
+        fractional weights are fitted as counts with those exposures, under a negative binomial.
 
         `groups` labels rows that belong together, such as those of one patient. Each group gets an effect of its own.
         The predict methods take them too. A row with no label, or a new one, is in a new group.
@@ -221,14 +223,15 @@ class _BNN(Reader):
         for name in _fitted_names(self):
             delattr(self, name)
         request, rng = self.check_arguments(), as_random_state(self.random_state)
-        earlier = {fit.name if old[1:] else None: fit for fit in old if self.warm_start}
+        earlier = {fit.name if len(old) > 1 else None: fit for fit in old if self.warm_start}
         X, y, sample_weight, groups, exposure, censored = without_summary_rows(
             as_frame(X), as_frame(y), sample_weight, groups, exposure, censored
         )
         x = self._inputs(X, fitting=True)
         targets, weights = self._targets(y, len(x)), row_weights(sample_weight, len(x))
         extents = checked_extents(exposure, censored, len(x))
-        if extents.given is None and np.ptp(weights) and len(targets) == 1:
+        weights_differ = np.ptp(weights) > 0
+        if extents.given is None and weights_differ and len(targets) == 1:
             targets, weights, extents = _as_counts(
                 request, targets, weights, np.asarray(sample_weight, float)
             )
@@ -259,13 +262,13 @@ class _BNN(Reader):
         self.relevance_ = np.max([fit.relevance for fit in fits], 0)
         self.doubts_ = shared + [several.about(f.name, d) for f in fits for d in f.doubts if d not in shared]
         self.no_signal_ = " ".join(several.no_signal(fits))
-        if fits[1:]:
+        if len(fits) > 1:
             self.target_name_, self.target_names_ = None, [fit.name for fit in fits]
-            self.estimators_ = [self._alone(fit) for fit in fits]
+            self.estimators_ = [self._for_one_target(fit) for fit in fits]
         self.draws_ = several.together([fit.draws for fit in fits])
         return self
 
-    def _alone(self, fit: Fit) -> Self:
+    def _for_one_target(self, fit: Fit) -> Self:
         """A fitted estimator of one target's `fit`, which shares this one's encoder."""
         part = clone(self).set_params(random_state=fit.random_state)
         shared = {"encoder_", "n_features_in_", "feature_names_in_"} & set(vars(self))
@@ -281,7 +284,9 @@ class _BNN(Reader):
         return [fit.name for fit in self._fits]
 
     @one_warning()
-    def _checked(self, X: Any, groups: Any = None, exposure: Any = None, keep: bool = False) -> list[Any]:
+    def _queries_per_target(
+        self, X: Any, groups: Any = None, exposure: Any = None, keep: bool = False
+    ) -> list[Any]:
         """The rows as each target's draws take them. If they are to be kept, they are not the caller's own."""
         check_is_fitted(self)
         (x, gaps), first = self._new_rows(X), self._fits[0]
@@ -321,7 +326,7 @@ class _BNN(Reader):
 
     def _forward(self, X: Any, groups: Any, exposure: Any = None) -> np.ndarray:
         """The predictive means or class probabilities of `X`, with a last axis of targets if several."""
-        each = zip(self._checked(X, groups, exposure), self._fits, strict=True)
+        each = zip(self._queries_per_target(X, groups, exposure), self._fits, strict=True)
         return several.joined([fit.draws.predict(x, self._threads()) for x, fit in each])
 
     def sample_functions(
@@ -331,7 +336,7 @@ class _BNN(Reader):
 
         One seed gives the same ones at any X. A model has only its draws, and repeats them if `k` is larger.
         """
-        each = zip(self._checked(X, groups, exposure), self._fits, strict=True)
+        each = zip(self._queries_per_target(X, groups, exposure), self._fits, strict=True)
         require_count("k", k)
         rng = as_generator(random_state)
         return several.joined([fit.draws.functions(x, k, rng) for x, fit in each])
@@ -351,12 +356,12 @@ class _BNN(Reader):
         self, X: Any, y: Any, groups: Any, exposure: Any = None, censored: Any = None, shifts: bool = True
     ) -> list[Draws]:
         """Each target's draws, calibrated to these rows."""
-        each, found = self._checked(X, groups, exposure), []
+        each, found = self._queries_per_target(X, groups, exposure), []
         extents = self._extents(exposure, censored, len(each[0]))
         if self._fits[0].draws.takes_exposure and exposure is None:
             raise UserError("This model is of a rate. To calibrate it, give counts as y, and their exposure.")
         for x, fit, own in zip(each, self._fits, several.columns_of(y, self._target_names()), strict=True):
-            with several.naming(fit.name if self._fits[1:] else None):
+            with several.naming(fit.name if len(self._fits) > 1 else None):
                 known = self._known_targets(fit, own, len(x))
             draws = without_passed_bounds(fit.draws.calibrated(None), known)
             found.append(draws.calibrated(calibration_for(draws, x, known, shifts, extents)))
@@ -507,12 +512,12 @@ class BNNRegressor(RegressorMixin, _BNN):
         return y
 
     def _distribution(self, each: list[Any]) -> PredictiveDistribution:
-        """The predictive distribution of rows that `_checked` has prepared for each target."""
+        """The predictive distribution of rows that `_queries_per_target` has prepared for each target."""
         return PredictiveDistribution(self.draws_, each, self._threads(), self._target_names())
 
     def predict_dist(self, X: Any, groups: Any = None, exposure: Any = None) -> PredictiveDistribution:
         """The whole predictive distribution of each row."""
-        return self._distribution(self._checked(X, groups, exposure, keep=True))
+        return self._distribution(self._queries_per_target(X, groups, exposure, keep=True))
 
     def predict(self, X: Any, return_std: bool = False, groups: Any = None, exposure: Any = None) -> Any:
         """The mean of each row's target, and with `return_std` its standard deviation, noise included.
@@ -521,14 +526,14 @@ class BNNRegressor(RegressorMixin, _BNN):
         """
         if not return_std:
             return self._forward(X, groups, exposure)
-        dist = self._distribution(self._checked(X, groups, exposure))
+        dist = self._distribution(self._queries_per_target(X, groups, exposure))
         return dist.mean, dist.std
 
     def predict_interval(
         self, X: Any, level: float = 0.9, groups: Any = None, exposure: Any = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The ends of the central interval that holds each row's target with probability `level`."""
-        return self._distribution(self._checked(X, groups, exposure)).interval(level)
+        return self._distribution(self._queries_per_target(X, groups, exposure)).interval(level)
 
     def score(
         self,

@@ -104,7 +104,7 @@ def _likelihood(name: str, noise: Any, inference: str) -> type[ObservationModel]
     kind = LIKELIHOODS[name]
     if (known and not kind.takes_known_noise) or (noise == "input-dependent" and not kind.can_vary):
         raise UserError(f'likelihood="{name}" cannot have noise={noise!r}. Leave one of them at "auto".')
-    if inference == "variational" and kind.for_variational is ObservationModel.for_variational:  # it has none
+    if inference == "variational" and not kind.has_variational:
         raise UserError(f'likelihood="{name}" needs sampled inference. Leave one of them at "auto".')
     return kind
 

@@ -137,31 +137,34 @@ class Sampler:
 
 # %% ../../nbs/sampling/09_chains.ipynb #c912bd1c
 SEARCH = 0.4  # the share of the steps on minibatches that gives no draws
-WARM_UP = 0.3  # the same, of the exact steps
+WARM_UP = 0.3  # the same, of the full-batch steps
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A fixed course for each chain: `steps` on minibatches, and then `exact_steps` on all rows."""
+    """A fixed course for each chain: `steps` on minibatches, and then `full_batch_steps` on all rows.
+
+    It is for the checks of the sampler. An estimator steers its chains, with `estimator.fit.steering.steer`.
+    """
 
     steps: int
-    exact_steps: int = 0
+    full_batch_steps: int = 0
     draws: int = 64  # of each chain, if it has that many sweeps
     stepping: Stepping = field(default_factory=Stepping)
 
     def __post_init__(self) -> None:
-        for name, least in {"steps": 1, "exact_steps": 0, "draws": 1}.items():
+        for name, least in {"steps": 1, "full_batch_steps": 0, "draws": 1}.items():
             require_count(name, getattr(self, name), least)
 
     @property
     def stages(self) -> list[Stage]:
         """Those of the course. The draws come from its last kind of step."""
-        if self.exact_steps:
-            warm = int(WARM_UP * self.exact_steps)
+        if self.full_batch_steps:
+            warm = int(WARM_UP * self.full_batch_steps)
             stages = [
                 Stage(self.steps),
                 Stage(warm, 0, True),
-                Stage(self.exact_steps - warm, self.draws, True),
+                Stage(self.full_batch_steps - warm, self.draws, True),
             ]
         else:
             search = int(SEARCH * self.steps)

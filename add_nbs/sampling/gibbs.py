@@ -20,7 +20,10 @@ from ..priors.hyperpriors import HalfCauchy, HyperPrior, InverseGamma
 
 # %% ../../nbs/sampling/01_gibbs.ipynb #b6e7433f
 class Ladder(NamedTuple):
-    """The shapes of the gamma variables between a fixed `top` and a group's precision, from the top down."""
+    """The shapes of the gamma variables between a fixed `top` and a group's precision, from the top down.
+
+    Each is drawn as Gamma(shape, rate = the one above it), and the last is the precision.
+    """
 
     top: float
     shared: Sequence[float] = ()  # levels that the whole layer has once

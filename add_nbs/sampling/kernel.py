@@ -38,17 +38,17 @@ from .gibbs import EXTREME
 from .minibatches import FORGETTING, FRICTION, TILE, BatchSweepInputs, Tiling
 from .model import Model
 from .padding import filled
-from .passes import backward, begin_pull, end_pull, forward, passes_of, workspace
+from .passes import backward, begin_gradient, end_gradient, forward, passes_of, workspace
 from .slopes import likelihood_fields, tile_slopes
 from .steps import Chains, SweepInputs, SweepStats
 from ..training.schedules import TrainingSet
 
 # %% ../../nbs/sampling/13_kernel.ipynb #fd61127a
 @part
-def _pull(s: Record, tiles: Address, count: int, rows: int) -> float:
-    """Fill `s.pull` from some tiles of so many rows. The result is their log-likelihood."""
+def _gradient(s: Record, tiles: Address, count: int, rows: int) -> float:
+    """Fill `s.grad` from some tiles of so many rows. The result is their log-likelihood."""
     passes = passes_of(s)
-    begin_pull(passes)
+    begin_gradient(passes)
     logs = 0.0
     for i in range(count):
         first = get_index(tiles, i) * rows
@@ -56,7 +56,7 @@ def _pull(s: Record, tiles: Address, count: int, rows: int) -> float:
         forward(passes, x, m)
         logs += tile_slopes(s, first, m)
         backward(passes, x, m)
-    end_pull(passes)
+    end_gradient(passes)
     return logs
 
 
@@ -90,9 +90,13 @@ def _gibbs(s: Record, gammas: Address) -> None:
 # %% ../../nbs/sampling/13_kernel.ipynb #02ed4578
 @part
 def _langevin(s: Record, coins: Address, factor: float, forgetting: float, rate: float, heat: float) -> None:
-    """One preconditioned Langevin step with momentum, in place. The bits of `coins` are the noise's signs."""
+    """One preconditioned Langevin step with momentum, in place. The bits of `coins` are the noise's signs.
+
+    It is Chen, Fox and Guestrin's SGHMC. With g the likelihood's gradient, P the prior precision, v the running mean
+    of g² and G each weight's step size, the momentum becomes (1 - friction) m + G (g - P w) ± √(2 friction heat G).
+    """
     for i in range(0, s.size, LANES):
-        g, P, w = factor * load(s.pull, i), load(s.precision, i), load(s.theta, i)
+        g, P, w = factor * load(s.grad, i), load(s.precision, i), load(s.theta, i)
         v = load(s.curvature, i) + forgetting * (g * g - load(s.curvature, i))
         G = FRICTION * rate / (sqrt(v + P) + 0.2 * P)
         sign = (as_bits(load(coins, i // (32 * LANES) * LANES)) >> (i // LANES % 32)) << 31
@@ -104,15 +108,15 @@ def _langevin(s: Record, coins: Address, factor: float, forgetting: float, rate:
 
 
 @kernel
-def _batch_sweeps(table: Any, tiling: Any, orders: Any) -> None:
+def _batch_sweeps(table: Any, tiling: Any, inputs: Any) -> None:
     """Run one chain's minibatch sweeps in place. Each is some Langevin steps and then a Gibbs draw."""
     s, mode, (rows, count, picked) = table[0], swap_float_mode(FLUSH_TINY), tiling
-    tiles, coins, gammas, rates, heats, done = orders
+    tiles, coins, gammas, rates, heats, done = inputs
     for sweep in range(len(tiles)):
         _set_precisions(s)
         for step in range(tiles.shape[1]):
             done += 1
-            _pull(s, np.int64(tiles[sweep, step].ctypes.data), picked, rows)
+            _gradient(s, np.int64(tiles[sweep, step].ctypes.data), picked, rows)
             own = np.int64(coins[sweep, step].ctypes.data)
             _langevin(s, own, count / picked, max(FORGETTING, 1 / done), rates[sweep], heats[sweep])
         _gibbs(s, np.int64(gammas[sweep].ctypes.data))
@@ -149,11 +153,11 @@ def _kick(s: Record, h: float) -> float:
 # %% ../../nbs/sampling/13_kernel.ipynb #8426f672
 @part
 def _force(s: Record) -> float:
-    """Fill `pull` and `force` from all rows. The result is the log density."""
-    logs, prior = _pull(s, s.all_tiles, -(-s.rows // TILE), np.int64(TILE)), splat(0)
+    """Fill `grad` and `force` from all rows. The result is the log density."""
+    logs, prior = _gradient(s, s.all_tiles, -(-s.rows // TILE), np.int64(TILE)), splat(0)
     for i in range(0, s.size, LANES):
         spring = load(s.precision, i) * load(s.theta, i)
-        store(s.force, i, load(s.scale, i) * (load(s.pull, i) - spring))
+        store(s.force, i, load(s.scale, i) * (load(s.grad, i) - spring))
         prior += spring * load(s.theta, i)
     return logs - total(prior) / 2
 
@@ -181,12 +185,12 @@ def _trajectory(s: Record, step: float, length: int, limit: float) -> float:
 
 
 @kernel
-def _exact_sweeps(
+def _full_batch_sweeps(
     table: Any, noise: Any, gammas: Any, sizes: Any, length: int, limit: float
 ) -> tuple[float, int]:
     """Run one chain's full-batch sweeps. Returns their summed mean squared energy errors and the number undone."""
     s, mode, errors, undone = table[0], swap_float_mode(FLUSH_TINY), 0.0, 0
-    clear(s.pulls, s.size)
+    clear(s.grad_squares, s.size)
     for sweep in range(len(noise)):
         _set_precisions(s)
         for i in range(0, s.size, LANES):
@@ -195,7 +199,7 @@ def _exact_sweeps(
         error = _trajectory(s, np.float64(sizes[sweep]), length, limit)
         errors, undone = errors + (limit**2 if error < 0 else error), undone + (error < 0)
         for i in range(0, 0 if error < 0 else s.size, LANES):
-            store(s.pulls, i, load(s.pulls, i) + load(s.pull, i) * load(s.pull, i))
+            store(s.grad_squares, i, load(s.grad_squares, i) + load(s.grad, i) * load(s.grad, i))
         _gibbs(s, np.int64(gammas[sweep].ctypes.data))
     swap_float_mode(mode)
     return errors, undone
@@ -205,9 +209,9 @@ class Fused:
     """The kernels and their memory, for one model and one table."""
 
     def __init__(self, model: Model, data: TrainingSet) -> None:
-        (tree, node, _), self.filled = model.groups, filled(model.network)
+        (tree, node, _), self.filled = model.prior_tree, filled(model.network)
         s = workspace(model.network) | likelihood_fields(model.likelihood)
-        vectors = "theta velocity curvature precision scale pull pulls force old_theta old_velocity"
+        vectors = "theta velocity curvature precision scale grad grad_squares force old_theta old_velocity"
         s |= {name: aligned(s["size"]) for name in vectors.split()}
         s |= dict(filled=self.filled.astype("f4"), n_weights=len(node))
         nodes, targets = len(tree.parent), data.y.reshape(len(data), -1)
@@ -226,30 +230,30 @@ class Fused:
         """Read only the first `rows` rows from now on, and raise their likelihood to this `power`."""
         self.records.table["rows"], self.records.table["power"] = rows, power
 
-    def _run(self, chains: Chains, c: int, sweeps: Any, *orders: Any) -> Any:
+    def _run(self, chains: Chains, c: int, sweeps: Any, *inputs: Any) -> Any:
         """Copy chain `c` into the kernel's memory, call `sweeps`, copy it back, and return their result."""
         places = dict.fromkeys(vars(chains), self.filled) | {"values": np.arange(self.fields["nodes"])}
         for name, array in vars(chains).items():
             self.fields[name][places[name]] = array[c]
-        result = sweeps(self.records.table, *orders)
+        result = sweeps(self.records.table, *inputs)
         for name, array in vars(chains).items():
             array[c] = self.fields[name][places[name]]
         return result
 
-    def batch_sweeps(self, tiling: Tiling, chains: Chains, orders: BatchSweepInputs) -> None:
+    def batch_sweeps(self, tiling: Tiling, chains: Chains, inputs: BatchSweepInputs) -> None:
         """As the torch function of this name."""
         for c in range(len(chains.theta)):
-            self._run(chains, c, _batch_sweeps, tuple(tiling), (*(a[c] for a in orders[:3]), *orders[3:]))
+            self._run(chains, c, _batch_sweeps, tuple(tiling), (*(a[c] for a in inputs[:3]), *inputs[3:]))
 
-    def exact_sweeps(self, chains: Chains, orders: SweepInputs) -> SweepStats:
+    def full_batch_sweeps(self, chains: Chains, inputs: SweepInputs) -> SweepStats:
         """As the torch function of this name."""
         seen = SweepStats(
             np.zeros(len(chains.theta)), np.zeros(len(chains.theta)), np.zeros_like(chains.theta)
         )
-        noise = aligned(orders.noise.shape[1], len(self.filled))
+        noise = aligned(inputs.noise.shape[1], len(self.filled))
         for c in range(len(chains.theta)):
-            noise[:, self.filled] = orders.noise[c]
-            how = orders.gammas[c], orders.sizes[c], orders.length, float(orders.limit)
-            seen.errors[c], seen.undone[c] = self._run(chains, c, _exact_sweeps, noise, *how)
-            seen.pulls[c] = self.fields["pulls"][self.filled]
+            noise[:, self.filled] = inputs.noise[c]
+            how = inputs.gammas[c], inputs.sizes[c], inputs.length, float(inputs.limit)
+            seen.errors[c], seen.undone[c] = self._run(chains, c, _full_batch_sweeps, noise, *how)
+            seen.grad_squares[c] = self.fields["grad_squares"][self.filled]
         return seen

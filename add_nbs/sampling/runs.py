@@ -23,7 +23,7 @@ from .likelihoods import LOG_SCALE_OFFSET, Softmax
 from .minibatches import BatchSweepInputs, Tiling, batch_sweeps
 from .model import Model
 from .padding import coin_words
-from .steps import Chains, Posterior, SweepInputs, SweepStats, exact_sweeps
+from .steps import Chains, Posterior, SweepInputs, SweepStats, full_batch_sweeps
 from ..training.schedules import Batches, Check, TrainingSet, go_on
 
 # %% ../../nbs/sampling/16_runs.ipynb #6bbecc11
@@ -33,7 +33,7 @@ class Stepping:
 
     batch_size: int = 128
     rate: float = 0.01  # the greatest, on minibatches
-    energy: float = 1e-4  # the mean squared energy error of an exact step, for each weight
+    energy: float = 1e-4  # the mean squared energy error of a full-batch step, for each weight
     engine: str = "auto"  # "fused" on the CPU, and "torch" elsewhere
     device: str = "cpu"
 
@@ -55,7 +55,7 @@ class Stage(NamedTuple):
 
     steps: int
     draws: int = 0
-    exact: bool = False  # whether each step reads all rows, and not a minibatch
+    full_batch: bool = False  # whether each step reads all rows, and not a minibatch
     rows: int | None = None  # read only so many of the first rows
     power: float = 1.0  # of the likelihood
     anew: bool = False  # whether a search begins again, with the noise pinned to its first shape
@@ -71,7 +71,7 @@ FROZEN_PRECISION = 1e6  # pins the noise's shape during the search, so that hard
 
 def _first_precisions(model: Model, data: TrainingSet) -> np.ndarray:
     """The values of the tree's nodes from which a new chain starts."""
-    (tree, node, shaping), net = model.groups, model.network
+    (tree, node, shaping), net = model.prior_tree, model.network
     values, inputs = tree.start.copy(), node[:: net.shapes[0][1]][: net.n_in]
     alone = np.bincount(inputs)[inputs] == 1  # the inputs that have a variance of their own
     if alone.sum() > min(len(data), 500):
@@ -89,7 +89,7 @@ def _first_precisions(model: Model, data: TrainingSet) -> np.ndarray:
 
 def _first_weights(model: Model, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Random layers at the precisions `values`, and a direct path of zeros."""
-    theta = rng.normal(size=model.network.size) / np.sqrt(values[model.groups.node])
+    theta = rng.normal(size=model.network.size) / np.sqrt(values[model.prior_tree.node])
     layers, direct, effects = model.network.matrices(torch.from_numpy(theta))
     direct.zero_()
     effects.zero_()
@@ -128,11 +128,11 @@ class Run:
         engine: Any = Fused(model, data) if stepping.fused else Posterior(model, data, stepping.device)
         self.engine = engine
         self.batch_sweeps = engine.batch_sweeps if stepping.fused else partial(batch_sweeps, engine)
-        self.exact_sweeps = engine.exact_sweeps if stepping.fused else partial(exact_sweeps, engine)
-        self.streams, (tree, node, shaping) = (
-            [np.random.default_rng([seed, 1]) for seed in seeds],
-            model.groups,
+        self.full_batch_sweeps = (
+            engine.full_batch_sweeps if stepping.fused else partial(full_batch_sweeps, engine)
         )
+        self.streams = [np.random.default_rng([seed, 1]) for seed in seeds]
+        tree, node, shaping = model.prior_tree
         self.shapes = tree.posterior_shapes(np.bincount(node, minlength=len(tree.shape)))
         values = _first_precisions(model, data) if self.afresh else tree.start
         firsts = [_first_weights(model, values, rng) for rng in self.streams] if start is None else start
@@ -141,7 +141,7 @@ class Run:
         self.first_frozen = shaping if self.afresh else len(values)  # the nodes from here on are not drawn
         self.rows, self.power = len(data), 1.0
         self.batch_steps = 0  # taken so far
-        self.step_sizes: np.ndarray | None = None  # of the exact steps, once they have begun
+        self.step_sizes: np.ndarray | None = None  # of the full-batch steps, once they have begun
         self.tunings = 0  # of those sizes, since the last warm-up began
         self.check: Check = go_on
         self.watch: Callable[[int], object] = lambda steps: None
@@ -166,7 +166,11 @@ class Run:
     def gammas(self, sweeps: int) -> np.ndarray:
         """The gamma variables of so many Gibbs draws. A zero leaves its node as it is."""
         drawn = self.random(lambda rng: rng.standard_gamma(self.shapes, (sweeps, len(self.shapes))))
-        drawn[..., self.first_frozen if self.power <= 1 else 0 :] = 0
+        drawn[..., self.first_frozen :] = 0
+        if (
+            self.power > 1
+        ):  # the precisions stay as Bayes' rule left them, or the prior would widen with the power
+            drawn[:] = 0
         return drawn.astype("f4")
 
     def start_the_lines(self) -> None:
@@ -178,12 +182,12 @@ class Run:
 
     def pin_the_noise(self) -> None:
         """Pull the noise back to one plain shape, until it is freed."""
-        self.first_frozen = self.model.groups[2]
+        self.first_frozen = self.model.prior_tree.shaping
         self.chains.values[:, self.first_frozen :] = FROZEN_PRECISION
 
     def free_the_noise(self) -> None:
         """Let the noise vary, and take a shape of its own."""
-        start, first = self.model.groups.tree.start, self.first_frozen
+        start, first = self.model.prior_tree.tree.start, self.first_frozen
         self.chains.values[:, first:], self.first_frozen = start[first:], len(start)
 
     def stretches(self, sweeps: int, length: int, rows: int) -> Iterator[slice]:
@@ -224,8 +228,8 @@ def on_batches(run: Run, steps: int, draws: int) -> list[np.ndarray]:
             n = at.stop - at.start
             tiles = np.stack([own.take(n * length * tiling.picked).reshape(n, length, -1) for own in picks])
             coins, gammas = run.random(partial(_coins, (n, length, words))), run.gammas(n) * learns[at, None]
-            orders = BatchSweepInputs(tiles, coins, gammas, rates[at], heats[at], run.batch_steps)
-            run.batch_sweeps(tiling, run.chains, orders)
+            inputs = BatchSweepInputs(tiles, coins, gammas, rates[at], heats[at], run.batch_steps)
+            run.batch_sweeps(tiling, run.chains, inputs)
             run.batch_steps += n * length
         thetas.append(run.chains.theta.copy())
     return thetas
@@ -236,7 +240,7 @@ PACES = 0.5, 1.0  # the range of a sweep's step size, as shares of the tuned one
 LIMIT = 20.0  # times the usual energy error
 
 
-def _exact_round(run: Run, sweeps: int, length: int, size: np.ndarray) -> SweepStats:
+def _full_batch_round(run: Run, sweeps: int, length: int, size: np.ndarray) -> SweepStats:
     """Make some sweeps on all rows, at about this step `size` for each chain."""
     d, seen = run.model.network.size, []
     for at in run.stretches(sweeps, length, run.rows):
@@ -245,7 +249,9 @@ def _exact_round(run: Run, sweeps: int, length: int, size: np.ndarray) -> SweepS
         noise *= np.sqrt(np.expm1(2 * length / MEMORY) / d, dtype=np.float32)
         sizes = (size[:, None] * [rng.uniform(*PACES, n) for rng in run.streams]).astype("f4")
         limit = LIMIT * np.sqrt(run.stepping.energy * d)
-        seen.append(run.exact_sweeps(run.chains, SweepInputs(noise, run.gammas(n), sizes, length, limit)))
+        seen.append(
+            run.full_batch_sweeps(run.chains, SweepInputs(noise, run.gammas(n), sizes, length, limit))
+        )
     return SweepStats(*(np.sum(kind, 0) for kind in zip(*seen, strict=True)))
 
 # %% ../../nbs/sampling/16_runs.ipynb #07df3f13
@@ -255,16 +261,20 @@ MOST_UNDONE = 0.8
 FREE = 0.75  # the share of the warm-up after which the noise is freed
 
 
-def _pooled(model: Model, pulls: np.ndarray) -> np.ndarray:
+def _pooled(model: Model, grad_squares: np.ndarray) -> np.ndarray:
     """Squared gradients, each mixed with its layer's mean. The direct path's weights have fixed roles, and are not."""
-    *hidden, last, direct = np.split(pulls, np.cumsum([m * n for m, n in model.network.layer_shapes]), 1)
-    last = last.reshape(len(pulls), *model.network.layer_shapes[-1])  # each output has a curvature of its own
+    *hidden, last, direct = np.split(
+        grad_squares, np.cumsum([m * n for m, n in model.network.layer_shapes]), 1
+    )
+    last = last.reshape(
+        len(grad_squares), *model.network.layer_shapes[-1]
+    )  # each output has a curvature of its own
     mixed = [(1 - POOLING) * layer + POOLING * layer.mean(1, keepdims=True) for layer in [*hidden, last]]
-    return np.hstack([layer.reshape(len(pulls), -1) for layer in [*mixed, direct]])
+    return np.hstack([layer.reshape(len(grad_squares), -1) for layer in [*mixed, direct]])
 
 
 def _tuned_round(run: Run, sweeps: int, length: int) -> np.ndarray:
-    """Make some exact sweeps, and adjust the step sizes and curvatures. The result counts the undone sweeps."""
+    """Make some full-batch sweeps, and adjust the step sizes and curvatures. The result counts the undone sweeps."""
     chains, d, size = run.chains, run.model.network.size, run.step_sizes
     if size is None:
         size, tiling = (
@@ -274,17 +284,21 @@ def _tuned_round(run: Run, sweeps: int, length: int) -> np.ndarray:
         chains.velocity[:] = 0
         chains.curvature[:] = _pooled(run.model, chains.curvature * tiling.picked / tiling.tiles)
     run.tunings += 1
-    seen, gain = _exact_round(run, sweeps, length, size), min(1, 10 / run.tunings)
+    seen, gain = _full_batch_round(run, sweeps, length, size), min(1, 10 / run.tunings)
     shortfall = run.stepping.energy * d * sweeps / (seen.errors + 1e-20)
     run.step_sizes = size * np.clip(shortfall ** (1 / 6), 0.5, 1.5) ** gain
     kept = (sweeps - seen.undone)[:, None]
-    found = _pooled(run.model, seen.pulls / kept.clip(1))
+    found = _pooled(run.model, seen.grad_squares / kept.clip(1))
     chains.curvature += gain / 2 * (kept > 0) * (found - chains.curvature)
     return seen.undone
 
 
 def on_all_rows(run: Run, steps: int, draws: int) -> list[np.ndarray]:
-    """Take so many exact steps, and return the draws. Those of a chain that stood still are NaN."""
+    """Take so many full-batch steps, and return the draws. Those of a chain that stood still are NaN.
+
+    The steps are unadjusted: there is no Metropolis test, and only a sweep with a wild energy error is undone.
+    Their size is tuned towards a fixed energy error, with a falling gain, while the draws are taken too.
+    """
     length = int(np.clip(steps // 16, 1, SWEEP))
     sweeps, thetas, undone = steps // length, [], np.zeros(len(run.streams))
     if not draws:
@@ -309,4 +323,4 @@ def advance(run: Run, stage: Stage) -> np.ndarray:
         if stage.anew:
             run.pin_the_noise()
         run.aim(stage.rows or len(run.data), stage.power)
-        return np.stack((on_all_rows if stage.exact else on_batches)(run, stage.steps, stage.draws), 1)
+        return np.stack((on_all_rows if stage.full_batch else on_batches)(run, stage.steps, stage.draws), 1)

@@ -56,7 +56,7 @@ def kind_of_noise(draws: Draws, x: np.ndarray) -> str:
 
     def variances(rows: np.ndarray, _: slice) -> torch.Tensor:
         if likelihood.has_link:
-            return draws.fast_mixture(rows)[1].mean(0)
+            return draws.fast_moments(rows)[1].mean(0)
         return likelihood.location_and_scale(draws.fast_outputs(rows))[1].square().mean(0)
 
     quiet, noisy = np.quantile(draws.in_pieces(variances, x), [0.1, 0.9])

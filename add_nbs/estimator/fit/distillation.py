@@ -123,7 +123,7 @@ def _linear(matrix: Tensor) -> nn.Linear:
 # %% ../../../nbs/estimator/fit/12_distillation.ipynb #5dc45c8f
 def _labels(draws: Draws, x: np.ndarray, _: slice) -> Tensor:
     """For each row: the posterior's prediction, its variance (0 for classes), and the draws' disagreement."""
-    each, variances = draws.fast_mixture(x)
+    each, variances = draws.fast_moments(x)
     if draws.classifies:
         p = draws.average(each)
         doubt = torch.xlogy(each, each / p.clamp_min(1e-300)).sum(-1).mean(0)

@@ -16,7 +16,7 @@ from .target_fit import fit_target
 from ..inputs.reader import Reader
 from ..predict.distribution import PredictiveDistribution
 from ..predict.draws import Draws
-from ..predict.extrapolation import ROUNDING, Away
+from ..predict.extrapolation import ROUNDING, Extrapolation
 from ..requests import Request
 
 # %% ../../../nbs/estimator/fit/13_forecasts.ipynb #76a7b28f
@@ -27,7 +27,7 @@ MOST_SCORED = 500  # of the latest rows
 
 
 def _tables_of(draws: Draws) -> dict[str, np.ndarray]:
-    """Copies of the arrays of `draws.away`, to be edited and passed to a new `Away`."""
+    """Copies of the arrays of `draws.away`, to be edited and passed to a new `Extrapolation`."""
     return {name: table.numpy().copy() for name, table in draws.away.state_dict().items()}
 
 
@@ -36,14 +36,14 @@ def _ending_at(draws: Draws, number: int, last_day: float) -> Draws:
     tables, features = _tables_of(draws), draws.features
     edge = float((last_day - features.mean[number]) / features.scale[number])
     tables["box"][1, number] = min(tables["box"][1, number], edge + ROUNDING)
-    return draws.changed(away=Away(**tables))
+    return draws.changed(away=Extrapolation(**tables))
 
 
 def _with_roughness(draws: Draws, number: int, roughness: float) -> Draws:
     """The same draws, with at least this roughness in one input."""
     tables = _tables_of(draws)
     tables["roughness"][number] = max(tables["roughness"][number], roughness)
-    return draws.changed(away=Away(**tables))
+    return draws.changed(away=Extrapolation(**tables))
 
 
 def _roughness_needed(draws: Draws, number: int, later: Rows) -> float:

@@ -51,7 +51,7 @@ def model_for(request: Request, features: Features, likelihood: ObservationModel
     return Model(network, likelihood, request.prior, request.hyperprior or HYPERPRIOR)
 
 # %% ../../../nbs/estimator/fit/06_sampled_fit.ipynb #312f061f
-ENERGY = 6e-5  # the mean squared energy error of an exact step, for each weight
+ENERGY = 6e-5  # the mean squared energy error of a full-batch step, for each weight
 CHAINS = 4
 RATE, CLASS_RATE = 0.01, 0.02
 UNIT = 750  # steps on minibatches
@@ -74,12 +74,12 @@ def pace_for(request: Request, n_rows: int, batch_size: int, size: int, n_left_o
     effort, unit = EFFORTS[request.effort], max(UNIT, n_rows / batch_size)  # a round reads every row
     if request.steps or not n_left_out:
         total = request.n_steps((WARM if warm else UNSTEERED) * unit)
-        return Pace(total / SPLIT, 1, np.inf, total)
+        return Pace(unit=total / SPLIT, rounds=1, worthwhile=np.inf, total=total)
+    # Few left-out rows may stop a search too soon, so the work on all rows has a floor, which falls as they grow.
     least = effort.steps * UNSTEERED * UNIT * FEWEST_ROWS / n_left_out * min(1, LARGE / size)
     rounds = max(1, effort.rounds - max(0, round(np.log2(size / LARGE))))
-    return Pace(
-        max(UNIT * effort.opening, unit * min(1, effort.opening)), rounds, effort.worthwhile, least=least
-    )
+    first_round = max(UNIT * effort.opening, unit * min(1, effort.opening))
+    return Pace(unit=first_round, rounds=rounds, worthwhile=effort.worthwhile, least=least)
 
 # %% ../../../nbs/estimator/fit/06_sampled_fit.ipynb #7983fc9b
 def carried_over(old: Draws | None, features: Features, model: Model, chains: int) -> np.ndarray | None:

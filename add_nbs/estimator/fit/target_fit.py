@@ -60,15 +60,20 @@ def _split(rows: Rows, rng: np.random.Generator) -> tuple[np.ndarray, LeftOut | 
 
 # %% ../../../nbs/estimator/fit/03_target_fit.ipynb #c6c5a933
 def _noise_factor(draws: Draws, left_out: LeftOut, rows: Rows, seen: np.ndarray, power: float) -> float:
-    """The factor on the noise or on the logits of `draws`, which were fitted to the rows `seen` and some more."""
+    """The factor on the noise or on the logits of `draws`, which were fitted to the rows `seen` and some more.
+
+    Logits are scaled as the left-out rows prefer. A regression's noise is only ever widened, and only where it may be
+    too narrow: under a tempered posterior or uneven weights, if the 90% intervals cover too few rows.
+    """
     if draws.classifies:
         return 1.0 if left_out.new_groups else left_out.noise_factor(draws)
     if power == 1 and not rows.uneven:
         return 1.0
+    scored_on = left_out
     if power == 1 or left_out.new_groups:  # Bayes' rule does not flatter its own rows, and they are many more
         own = rows.at(seen)
-        left_out = replace(left_out, x=own.x, y=own.y, weights=own.weights, extents=own.extents)
-    return max(1.0, left_out.noise_factor(draws)) if left_out.coverage(draws) < 0.9 else 1.0
+        scored_on = replace(left_out, x=own.x, y=own.y, weights=own.weights, extents=own.extents)
+    return max(1.0, scored_on.noise_factor(draws)) if scored_on.coverage(draws) < 0.9 else 1.0
 
 
 class Inferred(NamedTuple):

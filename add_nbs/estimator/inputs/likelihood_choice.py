@@ -248,7 +248,7 @@ def _count(y: np.ndarray, weights: np.ndarray, noise: str | float) -> Observatio
     return Count(float(centre), limits=COUNT_LIMITS, top=float(np.log1p(y.max())))
 
 
-# The likelihoods without a link, each with the function that scales it to the targets. A new one is listed here.
+# The likelihoods without a link, each with the function that scales it to the targets.
 _SCALED: dict[type[ObservationModel], Callable[[np.ndarray, np.ndarray, str | float], ObservationModel]] = {
     Gaussian: _gaussian,
     StudentT: _student,

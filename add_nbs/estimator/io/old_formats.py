@@ -26,7 +26,7 @@ from .old_networks import OldDraws
 from .stored_draws import likelihood_in, under, with_tuples
 from ..predict.calibration import Calibration
 from ..predict.draws import Draws
-from ..predict.extrapolation import Away
+from ..predict.extrapolation import Extrapolation
 from ..several_targets import SideBySide
 from ...sampling.network import Network
 
@@ -74,7 +74,7 @@ def _draws(
     holes = [
         (numbers.index(column), *rest, 0) for column, *rest in tables["holes"].tolist() if column in numbers
     ]
-    return draws.changed(away=Away.nowhere(features.n_plain, holes=holes))
+    return draws.changed(away=Extrapolation.nowhere(features.n_plain, holes=holes))
 
 # %% ../../../nbs/estimator/io/04_old_formats.ipynb #aec08610
 def _compact(compact: dict[str, Any], tensors: dict[str, Tensor], blocks: list[Block]) -> dict[str, Any]:

@@ -63,7 +63,11 @@ def _fixed_draws(net: Any, z: Tensor, member: int, n: int) -> Tensor:
 
 # %% ../../../nbs/estimator/io/06_old_networks.ipynb #ae2bc4b0
 class OldDraws(Draws):
-    """The networks of a file of format 1, 2 or 3."""
+    """The networks of a file of format 1, 2 or 3.
+
+    Its variational networks drew their activations, and not their weights, so no `Draws` gives the same predictions.
+    `spread` is the factor by which that release widened a regression's draws and noise.
+    """
 
     def __init__(self, record: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         first = record.get("sampled") or record["members"][0]
@@ -99,6 +103,7 @@ class OldDraws(Draws):
         return len(self.theta) + sum(self.counts)
 
     def average(self, means: Tensor) -> Tensor:
+        """The mean over the draws. Class probabilities are then softened, with the stored `spread` as a temperature."""
         return (means.mean(0).log() / self.spread).softmax(-1) if self.classifies else means.mean(0)
 
     def _old_rows(self, x: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ class WithSpread(nn.Module):
         self.draws = draws
 
     def forward(self, x: Tensor, exposure: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        each = [pooled(*draws.mixture(x, exposure)) for draws in apart(self.draws)]
+        each = [pooled(*draws.moments(x, exposure)) for draws in apart(self.draws)]
         mean, model, noise = (
             torch.stack(part, 1) if each[1:] else part[0] for part in zip(*each, strict=True)
         )

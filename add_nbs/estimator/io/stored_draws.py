@@ -16,7 +16,7 @@ from ..inputs.likelihood_choice import LIKELIHOODS
 from .old_networks import OldDraws
 from ..predict.calibration import Calibration
 from ..predict.draws import Draws
-from ..predict.extrapolation import Away
+from ..predict.extrapolation import Extrapolation
 from ..several_targets import SideBySide
 from ...sampling.likelihoods import ObservationModel, Softmax
 from ...sampling.link import Link
@@ -67,6 +67,6 @@ def restored(record: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
     if "network" not in record:
         return OldDraws(record, tensors)
     features = Features(**{name: t.numpy() for name, t in under("features.", tensors).items()})
-    away = Away(**{name: t.numpy() for name, t in under("away.", tensors).items()})
+    away = Extrapolation(**{name: t.numpy() for name, t in under("away.", tensors).items()})
     network, likelihood = Network(**with_tuples(record["network"])), likelihood_in(record["likelihood"])
     return Draws(features, network, tensors["theta"], likelihood, away)

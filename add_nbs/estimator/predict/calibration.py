@@ -35,11 +35,11 @@ class Calibration:
         shift, log_factor = (torch.as_tensor(value, dtype=f.dtype) for value in (self.shift, self.log_factor))
         if classifies:
             return f * log_factor.exp() + shift
-        location, places = f[..., :1], torch.arange(2, f.shape[-1])
+        location = f[..., :1]
+        # Only the logistic mixture has more than two outputs: a shift, a widening and a logit for each further part.
+        is_shift = torch.arange(2, f.shape[-1]) % 3 == 2
         location = location.mean(0) + shift + log_factor.clamp_max(0).exp() * (location - location.mean(0))
-        return torch.cat(
-            [location, f[..., 1:2] + log_factor, f[..., 2:] * (log_factor * (places % 3 == 2)).exp()], -1
-        )
+        return torch.cat([location, f[..., 1:2] + log_factor, f[..., 2:] * (log_factor * is_shift).exp()], -1)
 
 # %% ../../../nbs/estimator/predict/05_calibration.ipynb #96d6b914
 def chances_around(mixture: Any, y: np.ndarray, step: float) -> np.ndarray:

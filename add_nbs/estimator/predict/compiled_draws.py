@@ -112,8 +112,11 @@ class Frozen:
         self.network, self.own = network, threading.local()
         self.theta = aligned(len(theta), len(filled(network)))
         self.theta[:, filled(network)] = theta
-        pieces = likelihood.pieces if isinstance(likelihood, LogisticMixture) else np.zeros((0, 5))
-        self.fields = likelihood_fields(likelihood) | dict(pieces=pieces.astype("f4"), corners=len(pieces))
+        # Only the mixture's moments are compiled. For any other likelihood the kernel gives the outputs, and ignores these.
+        mixture = likelihood if isinstance(likelihood, LogisticMixture) else LogisticMixture()
+        self.fields = likelihood_fields(mixture)
+        pieces = mixture.pieces if mixture is likelihood else np.zeros((0, 5))
+        self.fields |= dict(pieces=pieces.astype("f4"), corners=len(pieces))
 
     def _answer(self, inputs: np.ndarray, answers: int, heights: np.ndarray, away: np.ndarray) -> np.ndarray:
         """Run the kernel in this thread's own workspace, and return (draws, rows, answers) in float64."""

@@ -27,8 +27,9 @@ def ask(draws: Draws, x: Any, question: Callable[[Any, slice], np.ndarray], thre
     """`question(mixture, its rows' place)` on a few rows at a time, joined along the last axis."""
 
     def piece(rows: np.ndarray | Query, place: slice) -> np.ndarray:
-        mixture = draws.likelihood.predictive(draws.fast_outputs(rows), draws.blur)
+        mixture: Any = draws.likelihood.predictive(draws.fast_outputs(rows), draws.blur)
         if isinstance(rows, Query) and rows.exposure is not None:
+            # Only a count takes an exposure, and its locations are the logs of its means.
             mixture = mixture._replace(locations=mixture.locations + np.log(rows.exposure))
         if draws.calibration and draws.calibration.levels:
             mixture = Relevelled(mixture, draws.calibration, draws.step)
@@ -72,7 +73,7 @@ class PredictiveDistribution:
         """The mean, the model's standard deviation and the noise's, along the first axis."""
 
         def piece(draws: Draws, x: np.ndarray, _: slice) -> torch.Tensor:
-            return torch.stack(pooled(*draws.fast_mixture(x)), 1)
+            return torch.stack(pooled(*draws.fast_moments(x)), 1)
 
         each = zip(self._each, self._rows, strict=True)
         return joined([draws.in_pieces(partial(piece, draws), x, self._threads).T for draws, x in each])

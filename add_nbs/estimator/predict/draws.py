@@ -21,7 +21,7 @@ from ..inputs.extents import Query
 from ..inputs.features import Features
 from .calibration import Calibration
 from .compiled_draws import Frozen
-from .extrapolation import Away
+from .extrapolation import Extrapolation
 from ...sampling.likelihoods import ObservationModel, Softmax
 from ...sampling.link import Link
 from ...sampling.logistic import LogisticMixture
@@ -64,7 +64,7 @@ class Draws(nn.Module):
         network: Network,
         theta: Any,
         likelihood: ObservationModel,
-        away: Away | None = None,
+        away: Extrapolation | None = None,
     ) -> None:
         super().__init__()
         self.features, self.network, self.likelihood = features, network, likelihood
@@ -72,7 +72,7 @@ class Draws(nn.Module):
         self.n_located = likelihood.n_out - len(
             likelihood.extras
         )  # the outputs that do not describe the noise
-        self.away = away or Away.nowhere(features.n_plain, self.n_located)
+        self.away = away or Extrapolation.nowhere(features.n_plain, self.n_located)
         self.heights = _heights(len(self.theta), self.n_located)
 
     def __len__(self) -> int:
@@ -130,13 +130,13 @@ class Draws(nn.Module):
         held, drift, doubt = self.away(self.features(x))
         return self._completed(self.network(self.theta, held), drift, doubt)
 
-    def mixture(self, x: Tensor, exposure: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def moments(self, x: Tensor, exposure: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each draw's mean and noise variance, in the target's units: both (draws, rows)."""
         moments = self.likelihood.moments(self.outputs(x))
         return moments if exposure is None else exposed(*moments, torch.as_tensor(exposure))
 
     def forward(self, x: Tensor, exposure: Tensor | None = None) -> Tensor:
-        return self.average(self.mixture(x, exposure)[0])
+        return self.average(self.moments(x, exposure)[0])
 
     def _frozen(self) -> Frozen:
         """The networks in their compiled form for prediction, built on first use and cached."""
@@ -159,8 +159,8 @@ class Draws(nn.Module):
         held, drift, doubt = self.away(torch.from_numpy(self.features.fast(x)))
         return self._completed(torch.from_numpy(self._frozen()(held.numpy())), drift, doubt)
 
-    def fast_mixture(self, x: np.ndarray | Query) -> tuple[Tensor, Tensor]:
-        """As `mixture`."""
+    def fast_moments(self, x: np.ndarray | Query) -> tuple[Tensor, Tensor]:
+        """Each draw's mean and noise variance, as `moments` gives them, through the compiled networks."""
         if isinstance(x, Query):
             moments = self.likelihood.moments(self.fast_outputs(x))
             return moments if x.exposure is None else exposed(*moments, torch.from_numpy(x.exposure))
@@ -171,18 +171,18 @@ class Draws(nn.Module):
         return self.likelihood.in_own_units(*both.unbind(-1))
 
     def in_pieces(self, function: Callable[[np.ndarray, slice], Any], x: Any, threads: int = 1) -> np.ndarray:
-        """The function of this name, with pieces that suit these draws."""
+        """`function(rows, their place in x)` on as many rows at a time as suit these draws, joined along the first axis."""
         size = max(32, 2**19 // max(len(self) * self.likelihood.n_out, 4 * len(self.features.sources)))
         return in_pieces(function, x, size, threads)
 
     def predict(self, x: Any, threads: int = 1) -> np.ndarray:
         """As `forward`, fast and for any number of rows."""
-        return self.in_pieces(lambda rows, _: self.average(self.fast_mixture(rows)[0]), x, threads)
+        return self.in_pieces(lambda rows, _: self.average(self.fast_moments(rows)[0]), x, threads)
 
     def functions(self, x: Any, k: int, rng: np.random.Generator) -> np.ndarray:
         """The predictions of `k` of the draws, along the first axis. None comes twice before all have come."""
         chosen = np.resize(rng.permutation(len(self)), k)
-        by_row = self.in_pieces(lambda rows, _: self.fast_mixture(rows)[0][chosen].swapaxes(0, 1), x)
+        by_row = self.in_pieces(lambda rows, _: self.fast_moments(rows)[0][chosen].swapaxes(0, 1), x)
         return by_row.swapaxes(0, 1)
 
 # %% ../../../nbs/estimator/predict/01_draws.ipynb #4ce2a55d

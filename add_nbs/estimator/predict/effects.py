@@ -33,7 +33,7 @@ def partial_dependence(draws: Draws, x: np.ndarray, sweep: Sweep) -> np.ndarray:
     """The average prediction over the rows `x`, between the ends of its 90% band: (3, values, outputs)."""
 
     def each_draw(rows: np.ndarray, _: slice) -> torch.Tensor:
-        return torch.atleast_3d(draws.fast_mixture(rows)[0]).swapaxes(0, 1)
+        return torch.atleast_3d(draws.fast_moments(rows)[0]).swapaxes(0, 1)
 
     changed, bands = x.copy(), []
     for setting in sweep.settings:

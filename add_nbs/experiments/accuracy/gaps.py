@@ -17,7 +17,7 @@ from scipy.stats import norm
 from ...estimator.estimators import BNNRegressor
 from ...estimator.predict.distribution import PredictiveDistribution
 from ...estimator.predict.draws import Draws
-from ...estimator.predict.extrapolation import Away
+from ...estimator.predict.extrapolation import Extrapolation
 from .contenders import scores_of
 from ..harness.experiment import Experiment, Fit, Job, Outcome, Results
 from ..harness.settings import Profile
@@ -49,7 +49,9 @@ def gap_split(X: np.ndarray, column: int) -> tuple[np.ndarray, np.ndarray]:
 def without_doubt(draws: Draws) -> Draws:
     """The same networks, with no doubt added away from the rows."""
     away = draws.away
-    return draws.changed(away=Away(away.box, away.drift, 0 * away.roughness, away.stride, (), away.free))
+    return draws.changed(
+        away=Extrapolation(away.box, away.drift, 0 * away.roughness, away.stride, (), away.free)
+    )
 
 
 def fit_gap(job: Job) -> list[Outcome]:

@@ -65,7 +65,7 @@ def _ensemble(fit: Fit, data: TrainingSet) -> _Curves:
     """Draws of the function and the noise variance on the grid, from the variational estimator."""
     settings = dict(steps=fit["steps"], noise="constant", random_state=fit.seed() % 2**31)
     model = BNNRegressor(inference="variational", **settings).fit(data.x, data.y)
-    f, variances = model.to_torch().mixture(torch.tensor(_GRID[:, None]))
+    f, variances = model.to_torch().moments(torch.tensor(_GRID[:, None]))
     return f.numpy()[None], variances.numpy()[None]
 
 # %% ../../../nbs/sampling/11_posterior_check.ipynb #add20167

@@ -28,7 +28,7 @@ from ..harness.results import environment
 from .clock import best_so_far
 from .large_tables import friedman
 from .measured import Measured, versions_of
-from .sampler_peer import jax_batch_sweeps, jax_exact_sweeps
+from .sampler_peer import jax_batch_sweeps, jax_full_batch_sweeps
 from ...isolation import isolated
 from ...sampling.kernel import Fused
 from ...sampling.minibatches import BatchSweepInputs, Tiling
@@ -38,7 +38,7 @@ from ...sampling.steps import Chains, SweepInputs
 
 # %% ../../../nbs/experiments/speed/09_sampler.ipynb #fbb2691a
 def prepared(engine: str, step: str, rows: int, columns: int, sweeps: int) -> tuple[Callable, Chains, Any]:
-    """How "fused" or "jax" carries out sweeps of "exact" or "minibatch" steps, a chain, and orders for it."""
+    """How "fused" or "jax" carries out sweeps of "full-batch" or "minibatch" steps, a chain, and orders for it."""
     (x, y, _), ones, rng = friedman(rows, columns, 0), np.ones(rows), np.random.default_rng(0)
     features, likelihood = (
         learn_features(x, ones, True),
@@ -46,7 +46,7 @@ def prepared(engine: str, step: str, rows: int, columns: int, sweeps: int) -> tu
     )
     data = training_set(features, likelihood, x, y, ones, np.arange(rows))
     model = model_for(Request(), features, likelihood, rows)
-    d, start, tiling = model.network.size, model.groups.tree.start, Tiling.of(rows, 128)
+    d, start, tiling = model.network.size, model.prior_tree.tree.start, Tiling.of(rows, 128)
     state = 0.05 * rng.normal(size=(1, d)), np.zeros((1, d)), [start], np.full((1, d), 100 * rows)
     chains, gammas = (
         Chains(*(np.array(a, "f4") for a in state)),
@@ -55,9 +55,13 @@ def prepared(engine: str, step: str, rows: int, columns: int, sweeps: int) -> tu
     model.network.matrices(torch.from_numpy(chains.theta)).layers[-1][0, -1, 1] = (
         4.5  # the bias of the log scale
     )
-    if step == "exact":
+    if step == "full-batch":
         noise, sizes = rng.normal(0, 0.01, (1, sweeps, d)).astype("f4"), np.full((1, sweeps), 0.01, "f4")
-        run = Fused(model, data).exact_sweeps if engine == "fused" else jax_exact_sweeps(model, data, SWEEP)
+        run = (
+            Fused(model, data).full_batch_sweeps
+            if engine == "fused"
+            else jax_full_batch_sweeps(model, data, SWEEP)
+        )
         return run, chains, SweepInputs(noise, gammas, sizes, SWEEP, 1e15)
     tiles = rng.integers(tiling.tiles, size=(1, sweeps, SWEEP, tiling.picked), dtype="i4")
     coins = rng.integers(-(2**31), 2**31, (1, sweeps, SWEEP, coin_words(model.network)), "i4")
@@ -116,7 +120,7 @@ def measure(top: Path | None = None) -> dict[str, Any]:
     """Measure, and replace the run that the folder `top` holds."""
     record = environment()
     record["versions"]["jax"] = version("jax")
-    record["sizes"] = [_race("exact", *size) for size in [(50, 5), (200, 10), (1000, 10)]]
+    record["sizes"] = [_race("full-batch", *size) for size in [(50, 5), (200, 10), (1000, 10)]]
     record["sizes"] += [_race("minibatch", *size) for size in [(4096, 5), (8192, 10), (8192, 100)]]
     SAMPLER.publish(record, top)
     return record
