@@ -4,12 +4,11 @@
 
 # %% auto #0
 __all__ = ['KINDS', 'STATED', 'AIDED', 'INFERRED', 'OWN', 'STANDINGS', 'HELD', 'HELPED', 'IN_PART', 'FAILED', 'REPORT_TITLE',
-           'DOCUMENTS', 'STORY', 'KEY', 'kind_of', 'summary', 'best_case', 'standings', 'report']
+           'DOCUMENTS', 'TERMS', 'STORY', 'KEY', 'kind_of', 'summary', 'best_case', 'standings', 'report']
 
 # %% ../../nbs/experiments/04_reproduction_report.ipynb #3182cbbb
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
 import pandas as pd
 
@@ -61,7 +60,7 @@ def best_case(tries: Sequence[Verdict]) -> tuple[str, Verdict]:
         if verdict.outcome == "reproduced":
             return HELPED if verdict.aid else HELD, verdict
     partly = [verdict for verdict in tries if verdict.outcome == "partly reproduced"]
-    return (IN_PART, partly[0]) if partly else (FAILED, replace(tries[0], aid=""))
+    return (IN_PART, partly[0]) if partly else (FAILED, tries[0])
 
 
 def standings(verdicts: Sequence[tuple[str, Verdict]]) -> str:
@@ -84,6 +83,11 @@ DOCUMENTS = {
     "ADD": "*Automatic Depth Determination for Bayesian ResNets*, by Nalisnick and Hernández-Lobato.",
     "Horseshoe": "The talk *Structured Variational Learning of Bayesian Neural Networks with Horseshoe Priors*, "
     "by Ghosh, Yao and Doshi-Velez, read with their paper of 2019.",
+}
+TERMS = {
+    "ADD": "A *warm-up* brings the KL term in gradually, and ends at the paper's own objective.",
+    "Horseshoe": "Unless a claim says otherwise, the scales begin at *our start*, and not at the one in the authors' code. "
+    "VMG is their rival, and the *map* and the *acrobot* are their control tasks.",
 }
 STORY = "add-table1", "add-fig4", "add-depth", "hs-toy", "hs-pruning", "hs-uci-regularized"
 KEY = (
@@ -131,15 +135,19 @@ def report(entries: Sequence[tuple[Experiment, Results]], linked: bool = True) -
     if any(results.provenance["profile"] != "paper" for _, results in entries):
         parts.append("**This is not the full protocol.** Only the profile `paper` gives verdicts to rely on.")
     for document, own in verdicts.items():
-        parts += [f"## {document}: what held", standings(own)]
+        parts += [f"## {document}: what held", f"{DOCUMENTS[document]} {TERMS[document]}", standings(own)]
+    if linked:
+        parts.append(
+            "Close verdicts can turn on the seed: [a rerun on a GPU](h100/README.md) lists those that did."
+        )
     parts += [_story(entries), "The [gallery](README.md) has every picture."]
-    parts += ["[Our departures from the sources](../docs/departures.md) are listed in the manual."] * linked
-    parts += ["Close verdicts can turn on the seed, as [a rerun on a GPU](h100/README.md) shows."] * linked
+    if linked:
+        parts.append("[Our departures from the sources](../docs/departures.md) are listed in the manual.")
     counts = summary({document: [verdict for _, verdict in own] for document, own in verdicts.items()})
     if verdicts:
         parts += ["## The count", markdown(counts), KEY]
     for document, sections in claims.items():
-        parts += [f"## {document}", DOCUMENTS[document], *sections]
+        parts += [f"## {document}", *sections]
     if ours:
         parts += ["## Our own studies", "\n".join(ours)]
     return "\n\n".join(filter(None, parts)) + "\n"

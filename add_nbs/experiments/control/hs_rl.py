@@ -122,7 +122,10 @@ def _gains(results: Results, task: str, score: str, sign: int = 1) -> dict[str, 
     }
 
 
-CAUSE = "A few agents miss the goal and decide the mean, as one does after practising on the true map."
+CAUSE = (
+    "Probably our agents: a few miss the goal and decide the mean, as one does after practising on the "
+    "true map. The gap is within the seeds' noise, so this says little against the source."
+)
 
 
 def claims(results: Results) -> list[Verdict]:
@@ -134,7 +137,9 @@ def claims(results: Results) -> list[Verdict]:
             MARGINS[task],
         )
         theirs = pd.Series({depth: pair[0] for depth, pair in published.items()})[means.index]
-        source, ours = (" and ".join(f"{value:.1f}" for value in values) for values in (theirs, means))
+        source = " and ".join(f"{value:.1f}" for value in theirs)
+        by_depth = results.where(task=task, method=_HORSESHOE).groupby("depth")["return"]
+        ours = " and ".join(f"{plus_minus(own, 1)} (median {own.median():.1f})" for _, own in by_depth)
         rule, near = (
             f"each mean is at most {margin:.0%} below the published one",
             means >= theirs - margin * abs(theirs),

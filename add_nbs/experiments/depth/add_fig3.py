@@ -110,7 +110,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
     groups = with_strong_rows(results).rows.groupby(["recipe", "dataset", "method"], sort=False)
     names = {prior: label(prior) for prior in PRIORS} | {OWN_STEP: "ARD-ADD, the authors' step"}
     headings = {
-        "strong": "Bright rows of the block (above a tenth of the largest), mean ± standard error over splits",
+        "strong": "Strong rows of the block (above a tenth of the largest), mean ± standard error over splits",
         "live_rows": "Live rows (mean of μ² + σ² above 0.0001)",
         "rmse": "Test RMSE",
     }
@@ -143,6 +143,16 @@ def _claims_under(results: Results, recipe: str) -> list[Verdict]:
         - results.values("strong", dataset=dataset, recipe=recipe, method=joint)
         for dataset in few.index
     }
+    comparison = by_the_mean(
+        "ARD-ADD shows fewer strong rows than ARD",
+        "count of rows above a tenth of the largest",
+        "stated",
+        fewer,
+    )
+    live = ", ".join(
+        f"{count:g} against {medians('live_rows', 'ard')[dataset]:g} on {dataset}"
+        for dataset, count in medians("live_rows", joint).items()
+    )
     verdicts = [
         verdict(
             "ARD switches off some rows and not others",
@@ -158,8 +168,12 @@ def _claims_under(results: Results, recipe: str) -> list[Verdict]:
             "largest row over the median row",
             uniform,
         ),
-        verdict("ARD-ADD leaves very few rows", "1 up to a tenth", few, rows, few.between(1, width / 10)),
-        by_the_mean("ARD-ADD leaves fewer rows than ARD", "count of strong rows", "stated", fewer),
+        verdict(
+            "ARD-ADD shows very few strong rows", "1 up to a tenth", few, rows, few.between(1, width / 10)
+        ),
+        replace(
+            comparison, ours=f"{comparison.ours}. Median rows not switched off, ARD-ADD against ARD: {live}"
+        ),
     ]
     return [replace(each, aid=AIDS[recipe]) for each in verdicts]
 
@@ -168,7 +182,7 @@ CAUSES = {
     "ARD switches.*code": "On yacht the block is not needed, and ARD switches all of it off.",
     "ARD switches": "Without a warm-up, the prior switches the whole block off before it has found a use.",
     "very few": "Without a warm-up, half of yacht's networks lose the whole block.",
-    "fewer rows": "The appendix's ARD-ADD step nearly cancels the pull that shrinks an idle row under ARD.",
+    "fewer strong rows": "The appendix's ARD-ADD step nearly cancels the pull that shrinks an idle row under ARD.",
 }
 
 

@@ -123,8 +123,8 @@ def _claims_under(results: Results, recipe: str) -> list[Verdict]:
 CAUSES = {
     "robust": "One line of six falls by 0.1 nats, from the best score of all to about that of the others.",
     "inverse gamma": "The one case that loses is a tie within 0.01 nats.",
-    "half-Cauchy": "It ties with the rival within the noise, and the rival was picked on the test rows.",
-    "log-uniform": "This hyper-prior prunes more than yacht rewards, and the rival was picked on the test rows.",
+    "half-Cauchy": "It ties with the rival within the noise.",
+    "log-uniform": "This hyper-prior prunes more than yacht rewards.",
     "ahead of ADD": "The two differ by less than their errors, as the paper says too.",
 }
 

@@ -176,13 +176,18 @@ def _baseline_claim(results: Results, method: str, recipe: str, dataset: str) ->
 
 
 CAUSES = {
-    "(errors|dropout) on boston": (
-        "The printed value may be a mean absolute error, which the authors' later code prints as RMSE."
+    "dropout on boston": (
+        "The quoted dropout error was tuned on leaked test rows, as its author has since said, and our rerun of "
+        "dropout ties with the warm-up."
+    ),
+    "errors on boston": (
+        "Unknown, beyond the poor optima that a warm-up escapes. The printed value is near our mean absolute error, "
+        "which the authors' later code calls RMSE, but energy and yacht do not fit that reading."
     ),
     "errors on energy": "Without a warm-up, the prior switches units off before they have found a use.",
     "PBP everywhere$": "Without a warm-up, most fits end in poor optima of the ELBO.",
-    "PBP everywhere, with a warm": "It fails only on boston, whose printed error may be a mean absolute one.",
-    "PBP everywhere": "Boston's printed error may be a mean absolute one, and the fixed noise is too large for yacht.",
+    "PBP everywhere, with a warm": "It fails only on boston, where our errors stay above the printed ones.",
+    "PBP everywhere": "On boston our errors stay above the printed ones, and the fixed noise is too large for yacht.",
     "ARD-ADD beats": "Under the log-uniform the priors hardly differ, so chance decides their order.",
     "dropout, at the paper's depth": "Its search is short, and its author's own settings mend that.",
 }

@@ -115,11 +115,12 @@ def claims(results: Results) -> list[Verdict]:
     for method, aid in AIDS.items():
         means = horseshoes(results, method).groupby("dataset", sort=False)[["kept", "change"]].mean()
         kept, change = means["kept"], means["change"]
-        size = f"{kept.min():.1f}% to {kept.max():.1f}% of the units kept"
+        start = "" if aid else ", from the authors' start"
+        size = f"{kept.min():.1f}% to {kept.max():.1f}% of the units kept{start}"
         rise = f"RMSE changes by {change.min():+.1f}% to {change.max():+.1f}%"
         verdicts += [
             Verdict(
-                "The rule leaves a far smaller network" + ("" if aid else " from the authors' start"),
+                "The pruning rule leaves a far smaller network",
                 "at most 50% kept",
                 "stated",
                 size,
