@@ -301,3 +301,12 @@ def test_a_pickle_holds_the_model_file_and_none_of_our_inner_classes():
     again = pickle.loads(content)
     assert (again.hyperprior, again.metadata_, again.note) == (model.hyperprior, model.metadata_, "mine")
     assert_array_equal(again.predict_proba(FRAME), model.predict_proba(FRAME))
+
+
+def test_a_refit_with_a_bad_argument_keeps_the_earlier_fit():
+    x = np.random.default_rng(0).normal(size=(30, 2))
+    model = BNNRegressor(steps=20, prune=False, random_state=0).fit(x, x[:, 0])
+    before = model.predict(x)
+    with pytest.raises(ValueError, match="steps"):
+        model.set_params(steps=-1).fit(x, x[:, 0])
+    assert np.array_equal(model.predict(x), before)

@@ -127,6 +127,15 @@ def test_mistakes_are_named(kind, given, message):
         kind().fit(X[:60], np.arange(60) % 3, **given)
 
 
+@pytest.mark.parametrize("asked", [{"likelihood": "mixture"}, {"noise": "input-dependent"}])
+def test_an_exposure_never_overrules_an_argument(asked):
+    counts, years = np.arange(60) % 3, np.linspace(0.3, 2.1, 60)
+    model = BNNRegressor(steps=20, prune=False, random_state=0, **asked)
+    with pytest.raises(ValueError, match="exposure needs the sampled count likelihood"):
+        model.fit(X[:60], counts, exposure=years)
+    assert model.fit(X[:60], counts / years, sample_weight=years).likelihood_ == "mixture"
+
+
 def test_a_score_without_the_extents_is_refused_and_routing_gives_them(rates, lifetimes):
     for model, name in [(rates, "exposure"), (lifetimes, "censored")]:
         with pytest.raises(ValueError, match=f"give {name} for these rows too"):

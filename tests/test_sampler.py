@@ -27,6 +27,7 @@ from add_nbs.sampling.minibatches import BatchSweepInputs, Tiling, batch_sweeps
 from add_nbs.sampling.model import PRIORS, Model
 from add_nbs.sampling.network import Network
 from add_nbs.sampling.padding import coin_words
+from add_nbs.sampling.runs import Stepping
 from add_nbs.sampling.steps import Chains, Posterior, SweepInputs, full_batch_sweeps
 from add_nbs.training import cuda_graphs
 from add_nbs.training.schedules import TrainingSet
@@ -222,7 +223,9 @@ def test_on_a_gpu_the_engines_agree_and_a_step_never_waits_for_the_host(name):
 
 @pytest.mark.gpu
 def test_on_a_gpu_one_seed_gives_one_result():
-    first, second = (sample(*problem("mixture"), Plan(200, 200, device="cuda")) for _ in range(2))
+    first, second = (
+        sample(*problem("mixture"), Plan(200, 200, stepping=Stepping(device="cuda"))) for _ in range(2)
+    )
     assert np.isfinite(first).all() and np.array_equal(first, second)
 
 

@@ -76,7 +76,12 @@ def _as_counts(
 ) -> tuple[given_targets.Targets, np.ndarray, Extents]:
     """Rates that are weighted by their exposures, as counts with those exposures. Any other target stays as it is."""
     ((name, rates),) = targets.items()
-    left_to_us = request.likelihood is Request.likelihood and not request.bounds
+    left_to_us = (
+        request.likelihood_is_auto
+        and request.likelihood.has_link
+        and request.noise != "input-dependent"
+        and not request.bounds
+    )
     if not left_to_us or (counts := counts_behind(rates, given)) is None:
         return targets, weights, WHOLE
     return {name: counts}, 1.0 * (given > 0), Extents(exposure=np.where(given > 0, given, 1))
@@ -219,10 +224,11 @@ class _BNN(Reader):
         If a regression's `y` is (rows, targets), with two or more, each target gets a fit of its own in `estimators_`.
         Every prediction then has a last axis of targets, and attributes such as `depth_` are lists.
         """
+        request = self.check_arguments()  # first, so that a bad argument costs no earlier fit
+        rng = as_random_state(self.random_state)
         old = getattr(self, "_fits", [])
         for name in _fitted_names(self):
             delattr(self, name)
-        request, rng = self.check_arguments(), as_random_state(self.random_state)
         earlier = {fit.name if len(old) > 1 else None: fit for fit in old if self.warm_start}
         X, y, sample_weight, groups, exposure, censored = without_summary_rows(
             as_frame(X), as_frame(y), sample_weight, groups, exposure, censored

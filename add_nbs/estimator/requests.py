@@ -28,19 +28,19 @@ from ..training.train import choose_device
 class Effort(NamedTuple):
     """What a fit may spend."""
 
-    worthwhile: float  # the gain on the left-out rows for which sampling goes on for twice as long
+    worthwhile: float  # the gain on the left-out rows for which sampling goes on for another, longer round
     rounds: int  # how often it may do so
     members: int  # the factor on the chains or networks, and on the draws
     steps: float  # the factor on the steps that no left-out row steers
-    opening: (
-        float  # the factor on the first search and the rounds: fine detail is found while the noise is pinned
-    )
+    # The factor on the first search and the rounds: fine detail is found while the noise is pinned.
+    opening: float
 
 
 EFFORTS = {
-    "fast": Effort(np.inf, 1, 1, 0.15, 0.45),
-    "default": Effort(0.012, 5, 1, 1.0, 1.0),
-    "best": Effort(-0.002, 3, 2, 2.0, 12.0),
+    "fast": Effort(worthwhile=np.inf, rounds=1, members=1, steps=0.15, opening=0.45),
+    "default": Effort(worthwhile=0.012, rounds=5, members=1, steps=1.0, opening=1.0),
+    # It goes on even after a slight loss, which may be noise. Its rounds are so long that three are enough.
+    "best": Effort(worthwhile=-0.002, rounds=3, members=2, steps=2.0, opening=12.0),
 }
 
 
@@ -52,6 +52,7 @@ class Request:
     prior: str = "ard-add"
     hyperprior: HyperPrior | None = None
     likelihood: type[ObservationModel] = LogisticMixture
+    likelihood_is_auto: bool = True  # if so, an exposure may still change it
     noise: str | float = "auto"
     bounds: Bounds | None = None
     depth: int | None = None
@@ -138,7 +139,12 @@ def request_with(request: Request, extents: Extents, n_targets: int) -> Request:
         )
     if n_targets > 1:
         raise UserError(f"{name} goes with one target: fit each with a model of its own.")
-    if request.inference != "sampled" or request.likelihood not in (Request.likelihood, needed):
+    suits = request.likelihood is needed or (request.likelihood_is_auto and not request.knows_noise)
+    if (
+        request.inference != "sampled"
+        or not suits
+        or (request.noise == "input-dependent" and not needed.can_vary)
+    ):
         raise UserError(
             f'{name} needs the sampled {needed.name} likelihood. Leave likelihood, noise and inference at "auto".'
         )
@@ -185,6 +191,7 @@ def read_arguments(given: dict[str, Any], classifies: bool) -> Request:
     if given["class_weight"] is not None and not classifies:
         raise UserError("class_weight is for BNNClassifier. A regression takes sample_weight in fit.")
     likelihood = Softmax if classifies else _likelihood(given["likelihood"], given["noise"], inference)
+    own["likelihood_is_auto"] = given["likelihood"] == "auto"
     bounds = _bounds(given["bounds"], likelihood)
     own["noise"] = given["noise"] if isinstance(given["noise"], str) else float(given["noise"])
     return Request(inference, hyperprior=hyperprior, likelihood=likelihood, bounds=bounds, **own)

@@ -88,7 +88,10 @@ def naming(name: str | None) -> Iterator[None]:
 
 
 def warn_once(remarks: Iterable[str], name: str | None, said: set[str]) -> None:
-    """Warn the caller of `fit` of those remarks that have not been `said`."""
+    """Warn the caller of `fit` of those remarks that have not been `said`.
+
+    A remark concerns one target, and gets its `name`, if it has the words "the target". `shared_doubts` relies on them too.
+    """
     for text in filter(None, remarks):
         if (text := about(name, text) if "the target" in text else text) not in said:
             said.add(text)

@@ -171,6 +171,8 @@ class LogisticMixture(ObservationModel):
             self.link.hidden(end) if np.isfinite(end) else end
             for end in (self.link.low + half, self.link.high - half)
         )
+        # Liu and West's kernel shrinkage: draws move towards their mean and widen, so that few draws make a smooth
+        # distribution of the same variance.
         centres = (shares * m.clamp(float(low), float(high))).sum(-1, keepdim=True)
         m = m + (math.sqrt(1 - blur**2) - 1) * (centres - centres.mean(0))
         s = s.hypot(blur * centres.std(0, correction=0) * math.sqrt(3) / math.pi)

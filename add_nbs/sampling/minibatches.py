@@ -81,7 +81,7 @@ def _batch_step(
 
 
 def batch_sweeps(post: Posterior, tiling: Tiling, chains: Chains, orders: BatchSweepInputs) -> None:
-    """Carry out the orders, and change `chains` in place. Their `curvature` is the running mean v."""
+    """Make the sweeps that `inputs` describes, and change `chains` in place. Their `curvature` is the running mean v."""
     w, m, values, v = map(post.tensor, vars(chains).values())
     tiles, coins, gammas = map(post.tensor, orders[:3])
     word, bit = map(post.tensor, coin_places(post.model.network))

@@ -58,7 +58,7 @@ def log1p(t: Vector) -> Vector:
 
 
 @part
-def _bell(s: Record, f: Address, y: Vector, weight: Vector) -> Vector:
+def _gaussian_or_t(s: Record, f: Address, y: Vector, weight: Vector) -> Vector:
     """The Gaussian or Student's t log-likelihood, up to a constant. Its weighted gradients overwrite `f`."""
     log_s, free = held_log_scale(s, load(f, TILE))
     inverse = exp(0 - log_s)
@@ -120,7 +120,9 @@ def _count(s: Record, f: Address, y: Vector, log_exposure: Vector, weight: Vecto
 
 # %% ../../nbs/sampling/15_slopes.ipynb #546776f9
 @inlined
-def _logistic(lower: Vector, upper: Vector, m: Vector, log_s: Vector) -> tuple[Vector, Vector, Vector]:
+def _logistic_interval(
+    lower: Vector, upper: Vector, m: Vector, log_s: Vector
+) -> tuple[Vector, Vector, Vector]:
     """A logistic's log probability between `lower` and `upper`, and its slopes in `m` and in `log_s`."""
     inverse = exp(0 - log_s)
     a, b, w = (lower - m) * inverse, (upper - m) * inverse, (upper - lower) * inverse
@@ -150,7 +152,7 @@ def _mixture(s: Record, f: Address, lower: Vector, upper: Vector, weight: Vector
     for k in range(PARTS):
         m, raw, logit = mixture_part(f, k)
         log_s, free = held_log_scale(s, raw)
-        logs, d_m, d_log_s = _logistic(lower, upper, m, log_s)
+        logs, d_m, d_log_s = _logistic_interval(lower, upper, m, log_s)
         top, top_logit = at_least(top, logs + logit), at_least(top_logit, logit)
         for i, value in enumerate((logs + logit, logit, d_m, free * d_log_s)):
             store(kept, (4 * k + i) * LANES, value)
@@ -211,7 +213,7 @@ def tile_slopes(s: Record, first: int, m: int) -> float:
         elif s.kind == COUNTS:
             logs = _count(s, f, y, load(s.second, first + r), weight)
         elif s.kind in (VARYING, STUDENT):
-            logs = _bell(s, f, y, weight)
+            logs = _gaussian_or_t(s, f, y, weight)
         else:  # a number without a branch must not pass for a Gaussian
             logs = splat(np.nan)
             store(f, 0, logs)

@@ -154,7 +154,7 @@ def _trajectory(
 
 
 def full_batch_sweeps(post: Posterior, chains: Chains, inputs: SweepInputs) -> SweepStats:
-    """Carry out the orders on all rows, and change `chains` in place."""
+    """Make the sweeps that `inputs` describes on all rows, and change `chains` in place."""
     (theta, u, values, C), records = map(post.tensor, vars(chains).values()), []
     for noise, gammas, size in zip(*(post.tensor(a).unbind(1) for a in inputs[:3]), strict=True):
         u = torch.nn.functional.normalize(u + noise, dim=-1)

@@ -78,7 +78,9 @@ def agreement(trace: np.ndarray) -> dict[str, float | None]:
     if trace.shape[1] < 8 or not trace.size:
         return {"rhat": None, "ess": None}
     rhats, sizes = diagnose(trace)
-    if trace.shape[1] < 16:
+    if (
+        trace.shape[1] < 16
+    ):  # too short for autocorrelations, so compare the variance within and between chains
         chains = trace if len(trace) > 1 else np.concatenate(np.split(trace[:, trace.shape[1] % 2 :], 2, 1))
         sizes = len(chains) * np.minimum(
             chains.var((0, 1), ddof=1) / chains.mean(1).var(0, ddof=1), chains.shape[1]

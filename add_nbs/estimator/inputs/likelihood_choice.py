@@ -255,8 +255,8 @@ _SCALED: dict[type[ObservationModel], Callable[[np.ndarray, np.ndarray, str | fl
     LogNormal: _log_normal,
     Count: _count,
 }
-_KINDS: list[type[ObservationModel]] = [LogisticMixture, *_SCALED]
-LIKELIHOODS = {kind.name: kind for kind in _KINDS}  # of a regression
+_FOR_REGRESSION: list[type[ObservationModel]] = [LogisticMixture, *_SCALED]
+LIKELIHOODS = {kind.name: kind for kind in _FOR_REGRESSION}  # of a regression
 
 
 def likelihood_for(

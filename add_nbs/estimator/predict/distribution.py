@@ -43,6 +43,8 @@ def _interval(level: float, draws: Draws, mixture: Any, _: slice) -> np.ndarray:
     lower, step = mixture.quantile((1 - level) / 2), draws.step
     if not draws.likelihood.has_atoms:
         return np.stack([lower, mixture.quantile((1 + level) / 2)])
+    # An end that sits on an atom includes all its mass, so the other end need not reach as far. Without atoms
+    # at the ends, this gives the two usual quantiles.
     below = mixture.cdf(np.nextafter(lower - step / 2, -np.inf))
     upper = mixture.quantile(np.minimum(level + below, (1 + level) / 2))
     if step or draws.link.high < np.inf:
