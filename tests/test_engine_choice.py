@@ -83,8 +83,8 @@ def test_a_check_stops_training(engine):
 
 
 def modules_behind(module, monkeypatch):
-    seen, tree = set(), fingerprints._tree
-    monkeypatch.setattr(fingerprints, "_tree", lambda name: seen.add(name) or tree(name))
+    seen, tree, dump = set(), fingerprints._tree, fingerprints._dump
+    monkeypatch.setattr(fingerprints, "_dump", lambda name: seen.add(name) or dump(name))
     fingerprints.code_digest.__wrapped__(module)
     monkeypatch.undo()
     assert all(tree(name).body for name in seen), "a module is imported by a path that has no file"
