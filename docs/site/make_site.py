@@ -44,6 +44,7 @@ SECTIONS = {
         "figures/index.md",
         *(f"figures/{id}.md" for id in CATALOGUE),
         "figures/*",
+        "figures/h100/*",
     ],
     "Manual": ["docs/*", "CONTRIBUTING.md", "CHANGELOG.md"],
     "API and commands": ["api/*"],
@@ -58,7 +59,14 @@ for folder in dict.fromkeys(
 def stage(folder: Path) -> dict[str, str]:
     """Write every page into `folder`. Returns their titles, by path."""
     texts = {}
-    for pattern in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md", "docs/*.md", "figures/*.md"):
+    for pattern in (
+        "README.md",
+        "CONTRIBUTING.md",
+        "CHANGELOG.md",
+        "docs/*.md",
+        "figures/*.md",
+        "figures/h100/*.md",
+    ):
         for path in sorted(TOP.glob(pattern)):
             texts[path.relative_to(TOP).as_posix().replace("README", "index")] = path.read_text("utf-8")
     titles = {name: stage_markdown(text, folder / name) for name, text in (texts | reference_pages()).items()}
