@@ -15,7 +15,7 @@ from sklearn.model_selection import cross_validate
 from add_nbs import BNNClassifier, BNNRegressor, load
 from add_nbs.cli import main
 from add_nbs.errors import UserError
-from add_nbs.estimator.inputs.extents import concordance
+from add_nbs.estimator.inputs.follow_up import concordance
 from add_nbs.estimator.predict.calibration import Calibration
 
 rng = np.random.default_rng(0)
@@ -99,7 +99,7 @@ def test_the_end_of_a_study_is_no_bound_on_a_lifetime():
     assert model.bounds_ == (0, None) and np.mean((lower <= LIFE[NEW]) & (upper >= LIFE[NEW])) > 0.85
 
 
-def test_calibration_takes_the_same_extents(rates, lifetimes, tmp_path):
+def test_calibration_takes_the_same_follow_up(rates, lifetimes, tmp_path):
     model = load(rates.save(tmp_path / "model"))
     more = np.random.default_rng(1).poisson(2 * RATE * YEARS)[NEW]
     assert model.calibrate(X[NEW], more, exposure=YEARS[NEW]).predict(X).mean() == pytest.approx(
@@ -136,7 +136,7 @@ def test_an_exposure_never_overrules_an_argument(asked):
     assert model.fit(X[:60], counts / years, sample_weight=years).likelihood_ == "mixture"
 
 
-def test_a_score_without_the_extents_is_refused_and_routing_gives_them(rates, lifetimes):
+def test_a_score_without_the_follow_up_is_refused_and_routing_gives_them(rates, lifetimes):
     for model, name in [(rates, "exposure"), (lifetimes, "censored")]:
         with pytest.raises(ValueError, match=f"give {name} for these rows too"):
             model.score(X[NEW], COUNTS[NEW])

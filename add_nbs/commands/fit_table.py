@@ -26,7 +26,7 @@ from ..estimator.estimators import BNNClassifier, BNNRegressor
 from ..estimator.fit.recalibrate import FEWEST_ROWS
 from ..estimator.fit.rows import check_targets
 from ..estimator.inputs.encoding import Encoder
-from ..estimator.inputs.extents import Extents, checked_extents
+from ..estimator.inputs.follow_up import FollowUp, checked_follow_up
 from ..estimator.inputs.targets import MAX_CLASSES
 from ..estimator.io.onnx_files import require_onnx
 from ..estimator.requests import request_with
@@ -237,7 +237,7 @@ class _Trial:
     X: pd.DataFrame
     y: Any
     groups: pd.Series | None
-    extents: Extents
+    follow_up: FollowUp
     say: Callable[[str], object]
 
     def run(self, held: np.ndarray, which: str) -> tuple[Any, dict[str, Any]]:
@@ -251,9 +251,9 @@ class _Trial:
             f"Fitting a {model.task} model to {(~held).sum():,} rows, to score it on the other {held.sum():,}{which}."
         )
         model.set_params(prune=model.inference == "variational").fit(
-            X[~held], y[~held], groups=self.groups_of(~held), **self.extents.at(~held)._asdict()
+            X[~held], y[~held], groups=self.groups_of(~held), **self.follow_up.at(~held)._asdict()
         )
-        return model, assess(model, X, y, held, self.groups_of(held), which, self.extents)
+        return model, assess(model, X, y, held, self.groups_of(held), which, self.follow_up)
 
     def groups_of(self, rows: np.ndarray) -> pd.Series | None:
         """The group labels of these rows, or None if there are no groups."""
@@ -274,9 +274,9 @@ class _Trial:
         held = held & self.y.isin(scoring.classes_).to_numpy() if model.task == "classification" else held
         if held.sum() < FEWEST_ROWS:
             return f"The model was not calibrated: that needs {FEWEST_ROWS} held-out rows."
-        extents = self.extents.at(held)
+        follow_up = self.follow_up.at(held)
         found = scoring._calibrated_draws(
-            self.X[held], self.y[held], self.groups_of(held), *extents, shifts=False
+            self.X[held], self.y[held], self.groups_of(held), *follow_up, shifts=False
         )
         wider = np.zeros(len(found))  # by how much the final model's noise already exceeds the first one's
         if model.task == "regression":
@@ -351,14 +351,14 @@ def fit_table(
     group, time, exposure, censored = (name and columns[find_columns([name], columns)[0]] for name in named)
     X, y, task, choices = split_table(table, target, task, group, exposure, censored)
     given = (numbers_in(table.frame[name][X.index]) if name else None for name in (exposure, censored))
-    extents = checked_extents(next(given), next(given), len(X), X.index)
+    follow_up = checked_follow_up(next(given), next(given), len(X), X.index)
     groups = table.cells[group][X.index] if group else None
     held, which = (
         held_out_rows(
             y,
             task,
             settings["random_state"],
-            X if extents.given is None else X.assign(**{" ": extents.given}),
+            X if follow_up.given is None else X.assign(**{" ": follow_up.given}),
         ),
         "",
     )
@@ -372,17 +372,17 @@ def fit_table(
     notes, notation = [read, *table.notes, *choices], table.notation
     del table  # its cells, as text, can take more memory than the fit
     estimator = BNNRegressor if task == "regression" else BNNClassifier
-    trial = _Trial(estimator(**settings), X, y, groups, extents, say)
+    trial = _Trial(estimator(**settings), X, y, groups, follow_up, say)
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # the notes count the gaps
         Encoder.fit(X)  # a table past the limits is refused before any training
         if task == "regression":  # and so is a bad target, by its row in the file
-            request = request_with(estimator(**settings).check_arguments(), extents, len(_listed(target)))
+            request = request_with(estimator(**settings).check_arguments(), follow_up, len(_listed(target)))
             for column in np.asarray(y, float).reshape(len(y), -1).T:
                 check_targets(request, column, lambda row: f"row {X.index[row]}")
         scoring, assessed = trial.run(held, which)
         assessed = trial.on_latest_too(scoring, assessed) if scoring and not time else assessed
         say(f"Fitting a {task} model to all {len(y):,} rows.")
-        model: Any = estimator(**settings).fit(X, y, groups=groups, **extents._asdict())
+        model: Any = estimator(**settings).fit(X, y, groups=groups, **follow_up._asdict())
         if time and scoring:
             assessed["verdict"] += "\n" + trial.calibrate(model, scoring, held)
         model.encoder_.notation = notation  # so that Python reads new rows as this file was read
@@ -411,7 +411,7 @@ def fit_table(
                 scoring and (scoring, X[held], y[held]),
                 notes,
                 _alerts(model),
-                extents.at(held) if scoring else extents,
+                follow_up.at(held) if scoring else follow_up,
             )
             say(f"Wrote {report}.")
     return model

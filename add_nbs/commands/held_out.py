@@ -20,7 +20,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from ..data.metrics import rmse
 from ..errors import DataError
 from ..estimator.inputs.copies import evidence
-from ..estimator.inputs.extents import WHOLE, Extents, concordance
+from ..estimator.inputs.follow_up import NO_FOLLOW_UP, FollowUp, concordance
 from ..estimator.predict.scores import censored_log_probs, ranking_of_rarest
 from ..tables.columns import checked_values, counted, kind_of, labels, rounded
 from ..training.threads import side_by_side
@@ -99,16 +99,21 @@ def _score_lifetimes(
 
 
 def score(
-    model: Any, X: pd.DataFrame, y: pd.Series, held: np.ndarray, groups: Any = None, extents: Extents = WHOLE
+    model: Any,
+    X: pd.DataFrame,
+    y: pd.Series,
+    held: np.ndarray,
+    groups: Any = None,
+    follow_up: FollowUp = NO_FOLLOW_UP,
 ) -> dict[str, Any]:
     """How a model fitted on the other rows does on the held-out ones, and how simpler ones do."""
     truth, is_regression = y[held].to_numpy(), model.task == "regression"
-    if extents.censored is not None:
-        return _score_lifetimes(model, X[held], truth, extents.censored[held], groups)
+    if follow_up.censored is not None:
+        return _score_lifetimes(model, X[held], truth, follow_up.censored[held], groups)
     last = RidgeCV(np.logspace(-4, 4, 17)) if is_regression else LogisticRegression(max_iter=2000)
     known, weights, exposure = (model.encoder_.transform(X[~held]), y[~held].to_numpy()), {}, np.ones(len(y))
-    if extents.exposure is not None:  # the linear model is then a Poisson regression of the rate
-        last, exposure = PoissonRegressor(alpha=1e-4, max_iter=2000), extents.exposure
+    if follow_up.exposure is not None:  # the linear model is then a Poisson regression of the rate
+        last, exposure = PoissonRegressor(alpha=1e-4, max_iter=2000), follow_up.exposure
         known = known[0], known[1] / exposure[~held]
         weights = {"poissonregressor__sample_weight": exposure[~held]}
     levels = OneHotEncoder(handle_unknown="ignore", max_categories=MOST_LEVELS, sparse_output=False)
@@ -117,7 +122,7 @@ def score(
     [linear] = side_by_side([lambda _: make_pipeline(inputs, StandardScaler(), last).fit(*known, **weights)])
     features = model.encoder_.transform(X[held])
     if is_regression:
-        dist = model.predict_dist(X[held], groups, extents.at(held).exposure)
+        dist = model.predict_dist(X[held], groups, follow_up.at(held).exposure)
         constant = y[~held].sum() / exposure[~held].sum() * exposure[held]
         lower, upper = dist.interval(0.9)
         return {
@@ -190,7 +195,7 @@ def assess(
     held: np.ndarray,
     groups: Any = None,
     which: str = "",
-    extents: Extents = WHOLE,
+    follow_up: FollowUp = NO_FOLLOW_UP,
 ) -> dict[str, Any]:
     """The scores, the verdict and the alerts of a model that was fitted without the `held` rows.
 
@@ -200,7 +205,7 @@ def assess(
     scores = {
         name: {
             "rows": int(held.sum()),
-            **score(part, X, y[name] if len(parts) > 1 else y, held, groups, extents),
+            **score(part, X, y[name] if len(parts) > 1 else y, held, groups, follow_up),
         }
         for name, part in parts.items()
     }

@@ -22,7 +22,7 @@ import pyarrow as pa
 from .fit_table import check_output, fit_record, numbers_in
 from ..errors import DataError, UserError
 from ..estimator.estimators import load
-from ..estimator.inputs.extents import checked_extents
+from ..estimator.inputs.follow_up import checked_follow_up
 from ..estimator.remarks import merged
 from ..files import open_atomically
 from ..tables.columns import DataWarning, counted, listing, match_names
@@ -151,7 +151,7 @@ def _exposure(model: Any, piece: pd.DataFrame, interpret: Interpreter) -> np.nda
         )
         return None
     column = interpret(piece.iloc[:, found[:1]].set_axis([name], axis=1), {name: "number"})[name]
-    return checked_extents(numbers_in(column), None, len(piece), piece.index).exposure
+    return checked_follow_up(numbers_in(column), None, len(piece), piece.index).exposure
 
 
 def _answers(

@@ -16,7 +16,7 @@ from torch import nn
 
 from ..errors import UserError
 from .fit.distillation import PlainNetwork
-from .inputs.extents import checked_extents, require_rate
+from .inputs.follow_up import checked_follow_up, require_rate
 from .inputs.reader import Reader
 from .io.onnx_files import write_onnx
 from .predict.draws import in_pieces
@@ -76,7 +76,7 @@ class CompactNetwork:
         found = self._forward(X)
         if exposure is not None:
             require_rate(self._is_rate)
-            return found * checked_extents(exposure, None, len(found)).exposure
+            return found * checked_follow_up(exposure, None, len(found)).exposure
         return self.classes_[found.argmax(1)] if hasattr(self, "classes_") else found
 
     def predict_proba(self, X: Any) -> np.ndarray:

@@ -25,7 +25,7 @@ from . import several_targets as several
 from .compact import CompactNetwork
 from .fit.distillation import MOST_REAL, TOLERANCE, find_compact
 from .fit.fitted import Fit
-from .fit.forecasts import with_forecast_doubt
+from .fit.forecasts import with_forecast_spread
 from .fit.memory import require_memory
 from .fit.random_effects import in_groups
 from .fit.recalibrate import calibration_for, without_passed_bounds
@@ -33,11 +33,11 @@ from .fit.rows import usable_rows
 from .fit.target_fit import fit_target
 from .inputs import targets as given_targets
 from .inputs.data_checks import without_summary_rows
-from add_nbs.estimator.inputs.extents import (
-    WHOLE,
-    Extents,
+from add_nbs.estimator.inputs.follow_up import (
+    NO_FOLLOW_UP,
+    FollowUp,
     Query,
-    checked_extents,
+    checked_follow_up,
     concordance,
     counts_behind,
     require_rate,
@@ -73,7 +73,7 @@ def _per_target(answer: Callable[[Fit], Any], doc: str) -> Any:
 
 def _as_counts(
     request: Request, targets: given_targets.Targets, weights: np.ndarray, given: np.ndarray
-) -> tuple[given_targets.Targets, np.ndarray, Extents]:
+) -> tuple[given_targets.Targets, np.ndarray, FollowUp]:
     """Rates that are weighted by their exposures, as counts with those exposures. Any other target stays as it is."""
     ((name, rates),) = targets.items()
     left_to_us = (
@@ -83,8 +83,8 @@ def _as_counts(
         and not request.bounds
     )
     if not left_to_us or (counts := counts_behind(rates, given)) is None:
-        return targets, weights, WHOLE
-    return {name: counts}, 1.0 * (given > 0), Extents(exposure=np.where(given > 0, given, 1))
+        return targets, weights, NO_FOLLOW_UP
+    return {name: counts}, 1.0 * (given > 0), FollowUp(exposure=np.where(given > 0, given, 1))
 
 
 def _fitted_names(model: Any) -> list[str]:
@@ -235,25 +235,25 @@ class _BNN(Reader):
         )
         x = self._inputs(X, fitting=True)
         targets, weights = self._targets(y, len(x)), row_weights(sample_weight, len(x))
-        extents = checked_extents(exposure, censored, len(x))
+        follow_up = checked_follow_up(exposure, censored, len(x))
         weights_differ = np.ptp(weights) > 0
-        if extents.given is None and weights_differ and len(targets) == 1:
-            targets, weights, extents = _as_counts(
+        if follow_up.given is None and weights_differ and len(targets) == 1:
+            targets, weights, follow_up = _as_counts(
                 request, targets, weights, np.asarray(sample_weight, float)
             )
-        request = request_with(request, extents, len(targets))
+        request = request_with(request, follow_up, len(targets))
         fits, said = [], set[str]()
         for name, target in targets.items():
             which, seed = (name, int(rng.randint(2**31))) if len(targets) > 1 else (None, rng)
             with several.naming(which):
-                rows = usable_rows(request, self._number_names(), x, target, weights, groups, extents)
+                rows = usable_rows(request, self._number_names(), x, target, weights, groups, follow_up)
                 if self.class_weight is not None:
                     tilts = class_tilts(self.class_weight, self.classes_, target, weights)
                     rows = replace(rows, tilts=rows.tilts + tilts - tilts.mean())
                 several.warn_once(rows.doubts, which, said)
                 fit = fit_target(request, self, rows, name, seed, earlier.get(which))
                 fit.how["needs_exposure"] = exposure is not None  # to be scored: a rate with weights does not
-                fits.append(with_forecast_doubt(request, self, rows, fit))
+                fits.append(with_forecast_spread(request, self, rows, fit))
                 several.warn_once([fit.no_signal], which, said)
         self.metadata_: dict[str, Any] = {}
         return self._keep(fits)
@@ -305,26 +305,26 @@ class _BNN(Reader):
             x = in_groups(x, groups, first.groups)
         if exposure is not None:
             require_rate(first.draws.takes_exposure)
-            exposure = checked_extents(exposure, None, len(x)).exposure
+            exposure = checked_follow_up(exposure, None, len(x)).exposure
         if not gaps:
             return [x if exposure is None else Query(x, exposure)] * len(self._fits)
         missing = np.column_stack([*gaps.values()])
-        return [Query(x, exposure, np.sqrt(missing @ fit.gap_doubts[[*gaps]] ** 2)) for fit in self._fits]
+        return [Query(x, exposure, np.sqrt(missing @ fit.gap_sds[[*gaps]] ** 2)) for fit in self._fits]
 
-    def _extents(self, exposure: Any, censored: Any, n_rows: int) -> Extents:
+    def _follow_up(self, exposure: Any, censored: Any, n_rows: int) -> FollowUp:
         """Those of rows whose targets are given, to score or to calibrate. They must be of the kind that `fit` had."""
-        first, extents = self._fits[0], checked_extents(exposure, censored, n_rows)
+        first, follow_up = self._fits[0], checked_follow_up(exposure, censored, n_rows)
         if censored is not None and not first.censored:
             raise UserError(
                 "This model was fitted without censored targets. Leave the mask out, or give it to fit too."
             )
-        if extents.given is None and (first.censored or first.how.get("needs_exposure")):
+        if follow_up.given is None and (first.censored or first.how.get("needs_exposure")):
             name = "censored" if first.censored else "exposure"
             raise UserError(
                 f"This model was fitted with {name}, so give {name} for these rows too. "
                 f"In a search, enable scikit-learn's metadata routing and call set_score_request({name}=True)."
             )
-        return extents
+        return follow_up
 
     def _threads(self) -> int:
         """The number of threads for predicting: as `n_jobs` says, or torch's own number if that is None."""
@@ -363,14 +363,14 @@ class _BNN(Reader):
     ) -> list[Draws]:
         """Each target's draws, calibrated to these rows."""
         each, found = self._queries_per_target(X, groups, exposure), []
-        extents = self._extents(exposure, censored, len(each[0]))
+        follow_up = self._follow_up(exposure, censored, len(each[0]))
         if self._fits[0].draws.takes_exposure and exposure is None:
             raise UserError("This model is of a rate. To calibrate it, give counts as y, and their exposure.")
         for x, fit, own in zip(each, self._fits, several.columns_of(y, self._target_names()), strict=True):
             with several.naming(fit.name if len(self._fits) > 1 else None):
                 known = self._known_targets(fit, own, len(x))
             draws = without_passed_bounds(fit.draws.calibrated(None), known)
-            found.append(draws.calibrated(calibration_for(draws, x, known, shifts, extents)))
+            found.append(draws.calibrated(calibration_for(draws, x, known, shifts, follow_up)))
         return found
 
     def _with_draws(self, found: list[Draws]) -> Self:
@@ -454,7 +454,7 @@ class _BNN(Reader):
 
         check_is_fitted(self)
         X = as_frame(X)
-        return write_report(path, self, X, as_frame(y), extents=self._extents(exposure, censored, len(X)))
+        return write_report(path, self, X, as_frame(y), follow_up=self._follow_up(exposure, censored, len(X)))
 
     @usual_settings()
     def to_torch(self) -> Draws:
@@ -555,7 +555,7 @@ class BNNRegressor(RegressorMixin, _BNN):
         """
         predicted = self.predict(X, exposure=exposure)
         n_rows, y = len(predicted), as_frame(y)
-        if (mask := self._extents(exposure, censored, n_rows).censored) is not None:
+        if (mask := self._follow_up(exposure, censored, n_rows).censored) is not None:
             return concordance(
                 given_targets.numbers(y, n_rows), mask, predicted, row_weights(sample_weight, n_rows)
             )

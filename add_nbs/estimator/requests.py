@@ -14,7 +14,7 @@ import joblib
 import numpy as np
 
 from ..errors import UserError, require_choice, require_count, require_positive
-from .inputs.extents import Extents
+from .inputs.follow_up import FollowUp
 from .inputs.likelihood_choice import LIKELIHOODS, Bounds
 from ..priors.hyperpriors import HyperPrior, as_hyperprior
 from ..sampling.gibbs import can_sample, ladder
@@ -128,11 +128,11 @@ def _bounds(given: Any, likelihood: type[ObservationModel]) -> Bounds | None:
     return low, high
 
 # %% ../../nbs/estimator/02_requests.ipynb #1891681c
-def request_with(request: Request, extents: Extents, n_targets: int) -> Request:
-    """The request for rows with these `extents`, under the likelihood that they need."""
-    if extents.given is None:
+def request_with(request: Request, follow_up: FollowUp, n_targets: int) -> Request:
+    """The request for rows with this `follow_up`, under the likelihood that they need."""
+    if follow_up.given is None:
         return request
-    name, needed = ("censored", LogisticMixture) if extents.exposure is None else ("exposure", Count)
+    name, needed = ("censored", LogisticMixture) if follow_up.exposure is None else ("exposure", Count)
     if request.classifies:
         raise UserError(
             f"A classifier cannot take {name}: it is for counts and lifetimes, with BNNRegressor."

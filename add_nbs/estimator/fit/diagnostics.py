@@ -13,15 +13,17 @@ import torch
 
 from .fitted import Member
 from .relevance import PROBING_DRAWS, probing_rows
-from ..inputs.extents import WHOLE, Extents
+from ..inputs.follow_up import NO_FOLLOW_UP, FollowUp
 from ..predict.draws import Draws
 from ..predict.extrapolation import measure_away
 from ...sampling.chains import diagnose
 
 # %% ../../../nbs/estimator/fit/10_diagnostics.ipynb #70ee041f
-def log_likelihoods(draws: Draws, x: np.ndarray, y: np.ndarray, extents: Extents = WHOLE) -> np.ndarray:
+def log_likelihoods(
+    draws: Draws, x: np.ndarray, y: np.ndarray, follow_up: FollowUp = NO_FOLLOW_UP
+) -> np.ndarray:
     """Those of raw rows, on the scale of training: (rows, draws)."""
-    t = torch.tensor(extents.targets(draws.likelihood, y))
+    t = torch.tensor(follow_up.targets(draws.likelihood, y))
     return draws.in_pieces(lambda rows, at: draws.likelihood.log_prob(draws.fast_outputs(rows), t[at]).T, x)
 
 # %% ../../../nbs/estimator/fit/10_diagnostics.ipynb #1afe4988

@@ -82,7 +82,7 @@ class Fit:
         return self.how.get("censored", False)
 
     @property
-    def gap_doubts(self) -> np.ndarray:
+    def gap_sds(self) -> np.ndarray:
         """For each column, the standard deviation that filling a gap in it hides, on the scale of the outputs.
 
         Shuffling a column moves the prediction by √2 of that. A file that has no sizes shares out a variance of 1.

@@ -17,7 +17,7 @@ import torch
 from scipy import stats
 from scipy.optimize import minimize, minimize_scalar
 
-from ..inputs.extents import WHOLE, Extents, concordance
+from ..inputs.follow_up import NO_FOLLOW_UP, FollowUp, concordance
 from ..predict.distribution import PredictiveDistribution
 from ..predict.draws import Draws
 from ...sampling.likelihoods import ObservationModel
@@ -66,7 +66,7 @@ class LeftOut:
     units: np.ndarray
     constant: np.ndarray  # the mean target, or each class's share
     new_groups: bool = False  # whether the units are groups, whose effects the chains cannot know
-    extents: Extents = WHOLE
+    follow_up: FollowUp = NO_FOLLOW_UP
 
     @cached_property
     def shares(self) -> np.ndarray:
@@ -82,10 +82,10 @@ class LeftOut:
     def losses(self, draws: Draws | None) -> np.ndarray:
         """Each row's log loss or squared error under the draws, or without any under the constant."""
         if draws is not None:
-            return self._losses_of(draws.predict(self.extents.query(self.x)))
+            return self._losses_of(draws.predict(self.follow_up.query(self.x)))
         constant = np.broadcast_to(self.constant, (len(self.y), *self.constant.shape))
         return self._losses_of(
-            constant if self.extents.exposure is None else constant * self.extents.exposure
+            constant if self.follow_up.exposure is None else constant * self.follow_up.exposure
         )
 
     def _unit_of_gain(self, mean: float) -> float:
@@ -107,7 +107,7 @@ class LeftOut:
         """The factor on a regression's noise, or on the logits, under which these rows are most probable."""
         some = slice(2000)
         f = draws.some(16).fast_outputs(self.x[some])
-        t = torch.tensor(self.extents.at(some).targets(draws.likelihood, self.y[some]))
+        t = torch.tensor(self.follow_up.at(some).targets(draws.likelihood, self.y[some]))
         weights = torch.tensor(self.weights[some]) if draws.classifies else 1  # new rows' noise has no weight
         scale = torch.arange(f.shape[-1]) == 1
 
@@ -120,7 +120,7 @@ class LeftOut:
 
     def coverage(self, draws: Draws) -> float:
         """The share of these rows within a regression's 90% intervals."""
-        x, y = self.extents.query(self.x)[:500], self.y[:500]
+        x, y = self.follow_up.query(self.x)[:500], self.y[:500]
         lower, upper = PredictiveDistribution(draws.some(16), x).interval(0.9)
         return float(np.mean((lower <= y) & (y <= upper)))
 
@@ -158,7 +158,7 @@ class CensoredLeftOut(LeftOut):
 
     def losses(self, draws: Draws | None) -> np.ndarray:
         """Each row's negative log-likelihood."""
-        t = torch.tensor(self.extents.targets(self.likelihood, self.y))
+        t = torch.tensor(self.follow_up.targets(self.likelihood, self.y))
 
         def piece(f: torch.Tensor, at: slice) -> torch.Tensor:
             return np.log(len(f)) - self.likelihood.log_prob(f, t[at]).logsumexp(0)
@@ -179,8 +179,8 @@ class CensoredLeftOut(LeftOut):
         return 0.0
 
     def scores(self, draws: Draws) -> dict[str, float]:
-        assert self.extents.censored is not None
-        order = concordance(self.y, self.extents.censored, draws.predict(self.x), self.weights)
+        assert self.follow_up.censored is not None
+        order = concordance(self.y, self.follow_up.censored, draws.predict(self.x), self.weights)
         return {"rows": len(self.y), "concordance": order, "constant_concordance": 0.5}
 
 

@@ -14,7 +14,7 @@ import torch
 from scipy.optimize import brentq, minimize
 
 from ...errors import UserError
-from ..inputs.extents import WHOLE, Extents
+from ..inputs.follow_up import NO_FOLLOW_UP, FollowUp
 from ..predict.calibration import Calibration, chances_around
 from ..predict.distribution import ask
 from ..predict.draws import Draws
@@ -76,7 +76,7 @@ def without_passed_bounds(draws: Draws, y: np.ndarray) -> Draws:
 
 
 def calibration_for(
-    draws: Draws, x: Any, y: np.ndarray, shifts: bool = True, extents: Extents = WHOLE
+    draws: Draws, x: Any, y: np.ndarray, shifts: bool = True, follow_up: FollowUp = NO_FOLLOW_UP
 ) -> Calibration:
     """What would have made uncalibrated `draws` right on these rows. Without `shifts` it favours neither side."""
     if len(y) < FEWEST_ROWS:
@@ -85,8 +85,8 @@ def calibration_for(
         )
     rows = np.random.default_rng(0).permutation(len(y))[:MOST_ROWS]
     some = x[rows]
-    found = _moved(draws, some, extents.at(rows).targets(draws.likelihood, y[rows]), shifts)
-    if draws.classifies or extents.censored is not None:  # a censored target has no residual and no rank
+    found = _moved(draws, some, follow_up.at(rows).targets(draws.likelihood, y[rows]), shifts)
+    if draws.classifies or follow_up.censored is not None:  # a censored target has no residual and no rank
         return found
     found = _unbiased(draws, found, some, y[rows]) if shifts else found
     asked, levels = _levels(moved := draws.calibrated(found), x, y, shifts)

@@ -16,7 +16,7 @@ from ...errors import UserError
 from .random_effects import learn_groups
 from ..inputs import data_checks
 from ..inputs.copies import evidence
-from ..inputs.extents import WHOLE, Extents
+from ..inputs.follow_up import NO_FOLLOW_UP, FollowUp
 from add_nbs.estimator.inputs.likelihood_choice import (
     MOST_STRAYS,
     lifetime_likelihood,
@@ -57,24 +57,24 @@ class Rows:
     uneven: bool  # whether the weights differ, and are not counts of rows
     groups: list[str] | None  # the labels that have an effect of their own
     doubts: list[str]
-    extents: Extents = WHOLE
+    follow_up: FollowUp = NO_FOLLOW_UP
 
     def at(self, rows: np.ndarray) -> "Rows":
         """Some of the rows, under the same likelihood."""
         cells = np.unique(self.cells[rows], return_inverse=True)[1]
         some = dict[str, Any](x=self.x[rows], y=self.y[rows], weights=self.weights[rows], cells=cells)
-        return replace(self, **some, count=len(cells), extents=self.extents.at(rows))
+        return replace(self, **some, count=len(cells), follow_up=self.follow_up.at(rows))
 
 
 def _likelihood_of(
-    request: Request, x: np.ndarray, y: np.ndarray, weights: np.ndarray, extents: Extents
+    request: Request, x: np.ndarray, y: np.ndarray, weights: np.ndarray, follow_up: FollowUp
 ) -> ObservationModel:
     """A regression's likelihood."""
-    if extents.exposure is not None:
-        return rate_likelihood(y, weights, extents.exposure)
-    if extents.censored is None:
+    if follow_up.exposure is not None:
+        return rate_likelihood(y, weights, follow_up.exposure)
+    if follow_up.censored is None:
         return likelihood_for(request.likelihood, request.noise, request.bounds, y, weights, x)
-    if extents.censored.all():
+    if follow_up.censored.all():
         raise UserError(
             "Every target is censored, so nothing says how long they last. "
             "censored must be true only where the event was not seen."
@@ -102,11 +102,11 @@ def _oddities(
 
 
 def _strays(
-    request: Request, x: np.ndarray, y: np.ndarray, numbers: np.ndarray, extents: Extents
+    request: Request, x: np.ndarray, y: np.ndarray, numbers: np.ndarray, follow_up: FollowUp
 ) -> np.ndarray:
     """A mask of a regression's rows whose targets are too far out to be believed. Impossible targets are refused."""
     code = check_targets(request, y, lambda row: f"row {numbers[row]}, counting from 0")
-    if extents.exposure is not None:  # a large count may have a large exposure
+    if follow_up.exposure is not None:  # a large count may have a large exposure
         return np.zeros(len(y), bool)
     return stray_targets(x, y, code) & ~np.isin(y, request.bounds or ())
 
@@ -118,7 +118,7 @@ def usable_rows(
     y: np.ndarray,
     weights: np.ndarray,
     groups: Any,
-    extents: Extents = WHOLE,
+    follow_up: FollowUp = NO_FOLLOW_UP,
 ) -> Rows:
     """The rows that count, and for how much. `names` has the columns of `x` that are not coded."""
     labels, doubts = None, []
@@ -130,24 +130,24 @@ def usable_rows(
     numbers = np.flatnonzero(weights)  # of the remaining rows, as the user counts them
     x, y, weights = _only(numbers, x, onto_bounds(y, request.bounds), weights)
     if not classes:
-        stray = _strays(request, x, y, numbers, extents)
+        stray = _strays(request, x, y, numbers, follow_up)
         doubts += data_checks.stray_rows(y, stray, numbers)
         x, y, weights, numbers = _only(np.flatnonzero(~stray), x, y, weights, numbers)
     count = len(x)
     if count < 2:
         raise UserError("There is only 1 sample to learn from: at least two rows are needed.")
 
-    given = extents.at(numbers).given  # rows with other extents are no copies
+    given = follow_up.at(numbers).given  # rows with another follow-up are no copies
     worth = evidence(x if given is None else np.column_stack([x, given]), y, weights, classes)
     x, y, numbers = _only(worth.rows, x, y, numbers)
     weights = worth.weights
-    extents = extents.at(numbers)
+    follow_up = follow_up.at(numbers)
     if request.knows_noise and len(x) == worth.cells.max() + 1:  # it is that of a row of average weight
         weights = weights / weights.mean()
 
     doubts += data_checks.copied_rows(worth.copies, count)
     doubts += _oddities(request, names, x, y, numbers)
-    likelihood = Softmax(classes=classes) if classes else _likelihood_of(request, x, y, weights, extents)
+    likelihood = Softmax(classes=classes) if classes else _likelihood_of(request, x, y, weights, follow_up)
     if not classes and given is None:
         doubts += data_checks.far_targets(y, numbers)
     return Rows(
@@ -161,5 +161,5 @@ def usable_rows(
         uneven=bool(np.ptp(weights)) and not worth.counts,
         groups=labels,
         doubts=doubts,
-        extents=extents,
+        follow_up=follow_up,
     )

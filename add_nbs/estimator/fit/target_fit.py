@@ -40,23 +40,23 @@ def _split(rows: Rows, rng: np.random.Generator) -> tuple[np.ndarray, LeftOut | 
     if not len(units):
         return order, None
     kept, out = np.split(order, [len(order) - len(units)])
-    y, weights, extents = rows.y[kept], rows.weights[kept], rows.extents.at(kept)
+    y, weights, follow_up = rows.y[kept], rows.weights[kept], rows.follow_up.at(kept)
     new_groups = bool(rows.groups) and not np.isin(rows.x[out, -1], rows.x[kept, -1]).any()
     held = rows.x[out], rows.y[out], rows.weights[out], units
-    if extents.censored is not None:
+    if follow_up.censored is not None:
         constant = constant_outputs(
-            rows.likelihood, extents.targets(rows.likelihood, y)[:2000], weights[:2000]
+            rows.likelihood, follow_up.targets(rows.likelihood, y)[:2000], weights[:2000]
         )
-        return order, CensoredLeftOut(*held, constant, new_groups, rows.extents.at(out), rows.likelihood)
+        return order, CensoredLeftOut(*held, constant, new_groups, rows.follow_up.at(out), rows.likelihood)
     if isinstance(rows.likelihood, Softmax):
         # Half a row is added to each class, since one may be all left out.
         totals = np.bincount(y.astype(int), weights, rows.likelihood.classes) + 0.5
         constant = totals / totals.sum()
-    elif extents.exposure is not None:
-        constant = np.array(weights @ y / (weights @ extents.exposure))
+    elif follow_up.exposure is not None:
+        constant = np.array(weights @ y / (weights @ follow_up.exposure))
     else:
         constant = np.array(np.average(y, weights=weights) if np.ptp(y) else y[0])
-    return order, LeftOut(*held, constant, new_groups, rows.extents.at(out))
+    return order, LeftOut(*held, constant, new_groups, rows.follow_up.at(out))
 
 # %% ../../../nbs/estimator/fit/03_target_fit.ipynb #c6c5a933
 def _noise_factor(draws: Draws, left_out: LeftOut, rows: Rows, seen: np.ndarray, power: float) -> float:
@@ -72,7 +72,7 @@ def _noise_factor(draws: Draws, left_out: LeftOut, rows: Rows, seen: np.ndarray,
     scored_on = left_out
     if power == 1 or left_out.new_groups:  # Bayes' rule does not flatter its own rows, and they are many more
         own = rows.at(seen)
-        scored_on = replace(left_out, x=own.x, y=own.y, weights=own.weights, extents=own.extents)
+        scored_on = replace(left_out, x=own.x, y=own.y, weights=own.weights, follow_up=own.follow_up)
     return max(1.0, scored_on.noise_factor(draws)) if scored_on.coverage(draws) < 0.9 else 1.0
 
 
@@ -122,7 +122,7 @@ def _infer(
 def _chains(draws: Draws, theta: np.ndarray, rows: Rows, some: np.ndarray) -> list[Member]:
     """What `members_` holds of each chain, from `some` of the rows."""
     own = rows.at(some)
-    logs = np.average(diagnostics.log_likelihoods(draws, own.x, own.y, own.extents), 0, own.weights)
+    logs = np.average(diagnostics.log_likelihoods(draws, own.x, own.y, own.follow_up), 0, own.weights)
     return diagnostics.describe_chains(draws, rows.weights.sum() * logs.reshape(len(theta), -1).mean(1))
 
 # %% ../../../nbs/estimator/fit/03_target_fit.ipynb #e6e03bab
@@ -212,7 +212,7 @@ def fit_target(
     features = learn_features(rows.x, rows.weights, sampled, levels, bool(rows.groups), request.classifies)
     order, left_out = _split(rows, rng)
     kept, out = np.split(order, [len(order) - (len(left_out.y) if left_out else 0)])
-    data = training_set(features, rows.likelihood, rows.x, rows.y, rows.weights, order, rows.extents)
+    data = training_set(features, rows.likelihood, rows.x, rows.y, rows.weights, order, rows.follow_up)
 
     inferred = _infer(request, features, rows, data, left_out, seed, earlier)
     validated = _validate(request, inferred, left_out, rows, kept, rng)
@@ -228,7 +228,7 @@ def fit_target(
     how = _account(request, inferred, validated, draws, sample)
     sizes = effect_sizes(draws, rows.x, rows.weights, columns, reader.n_features_in_)
     relevant = relevance(sizes)
-    how |= Account(largest_effect=float(sizes.max()), censored=rows.extents.censored is not None)
+    how |= Account(largest_effect=float(sizes.max()), censored=rows.follow_up.censored is not None)
     doubts = rows.doubts
     if not request.classifies:
         doubts = doubts + data_checks.few_rows(len(rows.x), sampled, request.knows_noise)

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from .extents import WHOLE, Extents
 from .features import Features, added_inputs, ramps_allowed, tame_range
+from .follow_up import NO_FOLLOW_UP, FollowUp
 from ...sampling.likelihoods import ObservationModel
 from ...training.schedules import TrainingSet
 
@@ -89,11 +89,11 @@ def training_set(
     y: np.ndarray,
     weights: np.ndarray,
     order: np.ndarray,
-    extents: Extents = WHOLE,
+    follow_up: FollowUp = NO_FOLLOW_UP,
 ) -> TrainingSet:
     """Raw rows as training sees them, in this `order`."""
     inputs = np.empty((len(x), len(features.sources)), "f4")
     for at, piece in _pieces(x, order, 8 * inputs.shape[1]):
         inputs[at] = features.fast(piece)
-    targets = extents.at(order).targets(likelihood, y[order]).clip(-1e8, 1e8)
+    targets = follow_up.at(order).targets(likelihood, y[order]).clip(-1e8, 1e8)
     return TrainingSet(inputs, targets, weights[order], n_targets=targets.ndim)

@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from sklearn.utils import _safe_indexing
 
 from ...errors import UserError
-from ..inputs.extents import WHOLE, Extents, concordance
+from ..inputs.follow_up import NO_FOLLOW_UP, FollowUp, concordance
 from add_nbs.estimator.io.pictures import (
     draw_calibration,
     draw_effect,
@@ -46,7 +46,7 @@ from ...tables.columns import DataWarning, rounded
 MOST_ROWS, MOST_POINTS, MOST_CLASSES = 5000, 200, 10
 
 
-def _sample(X: Any, y: Any, extents: Extents) -> tuple[Any, np.ndarray, Extents]:
+def _sample(X: Any, y: Any, follow_up: FollowUp) -> tuple[Any, np.ndarray, FollowUp]:
     """At most `MOST_ROWS` rows, in a random order."""
     y = np.asarray(y)
     if y.shape not in ((len(X),), (len(X), 1)) or not len(X):
@@ -56,7 +56,7 @@ def _sample(X: Any, y: Any, extents: Extents) -> tuple[Any, np.ndarray, Extents]
     if (missing := pd.isna(y)).any():
         raise UserError(f"y is missing in row {missing.argmax()}, counting from 0. Drop that row.")
     rows = np.random.default_rng(0).choice(len(X), min(len(X), MOST_ROWS), replace=False)
-    return _safe_indexing(X, rows), y.ravel()[rows], extents.at(rows)
+    return _safe_indexing(X, rows), y.ravel()[rows], follow_up.at(rows)
 
 
 def _image(figure: Figure) -> str:
@@ -114,16 +114,18 @@ def censored_checks(model: Any, X: Any, y: np.ndarray, censored: np.ndarray) -> 
     }
 
 
-def regression_checks(model: Any, X: Any, y: np.ndarray, extents: Extents = WHOLE) -> dict[str, Any]:
+def regression_checks(
+    model: Any, X: Any, y: np.ndarray, follow_up: FollowUp = NO_FOLLOW_UP
+) -> dict[str, Any]:
     """Scores, predicted against actual, and calibration."""
     y = pd.to_numeric(y, errors="coerce").astype(float)
     if not np.isfinite(y).all():
         raise UserError("The targets of a regression must be finite numbers. Correct or drop the others.")
-    if extents.censored is not None:
-        return censored_checks(model, X, y, extents.censored)
+    if follow_up.censored is not None:
+        return censored_checks(model, X, y, follow_up.censored)
     first = np.arange(len(y))[:MOST_POINTS]
-    dist = model.predict_dist(X, exposure=extents.exposure)
-    few = model.predict_dist(_safe_indexing(X, first), exposure=extents.at(first).exposure)
+    dist = model.predict_dist(X, exposure=follow_up.exposure)
+    few = model.predict_dist(_safe_indexing(X, first), exposure=follow_up.at(first).exposure)
     levels = np.array([*np.arange(1, 10) / 10, 0.95])
     (lower, upper), (below, upto) = dist.interval(0.9), chances_around(dist, y, model.draws_.step)
     inside, shares = (lower <= y) & (y <= upper), np.random.default_rng(0).random(len(y))
@@ -378,15 +380,15 @@ a depth above 1, and a prior other than the horseshoe.</p></figure>{% endif %}
 
 # %% ../../../nbs/estimator/io/09_report.ipynb #9a960f20
 def _section(
-    model: Any, X: Any, scorer: Any, X_scored: Any, y_scored: Any, extents: Extents
+    model: Any, X: Any, scorer: Any, X_scored: Any, y_scored: Any, follow_up: FollowUp
 ) -> tuple[Any, ...]:
     """What the template shows of one target: model, description, relevance, checks, effects and structure."""
     found = model.describe()
     relevance = sorted(found["relevance"].items(), key=lambda item: -item[1])
-    rows, y, extents = _sample(X_scored, y_scored, extents)
+    rows, y, follow_up = _sample(X_scored, y_scored, follow_up)
     is_regression = model.task == "regression"
     checks = (
-        regression_checks(scorer, rows, y, extents)
+        regression_checks(scorer, rows, y, follow_up)
         if is_regression
         else classification_checks(scorer, rows, y)
     )
@@ -401,14 +403,14 @@ def write_report(
     held_out: tuple[Any, Any, Any] | None = None,
     notes: Iterable[str] = (),
     alerts: Iterable[str] = (),
-    extents: Extents = WHOLE,
+    follow_up: FollowUp = NO_FOLLOW_UP,
 ) -> Path:
     """Write a page about a model that was fitted to `X` and `y`, and return its path.
 
     `held_out` is `(scoring_model, X_held, y_held)`, for the scores and their pictures. `notes` are
     sentences for the top of the page, to which the model's notes on its columns are added. `alerts`
     come before everything else. Without `held_out`, so does a fit's own warning that it found no signal.
-    `extents` are those of the rows that are scored.
+    `follow_up` are those of the rows that are scored.
     """
     if held_out is not None and not (isinstance(held_out, tuple | list) and len(held_out) == 3):
         raise UserError(
@@ -422,7 +424,7 @@ def write_report(
         raise UserError("The model in held_out must have the same targets as the one that is reported.")
     each = zip(model._parts(), scorer._parts(), columns_of(y_scored, scorer._target_names()), strict=True)
     with style(), warnings.catch_warnings(action="ignore", category=DataWarning):  # of the sample only
-        sections = [_section(part, X, other, X_scored, own, extents) for part, other, own in each]
+        sections = [_section(part, X, other, X_scored, own, follow_up) for part, other, own in each]
     alerts = [
         *([alerts] if isinstance(alerts, str) else alerts),
         *([] if held_out else no_signal(model._fits)),

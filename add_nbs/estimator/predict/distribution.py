@@ -16,7 +16,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from ...errors import UserError, require_count
-from ..inputs.extents import Query
+from ..inputs.follow_up import Query
 from .calibration import Relevelled
 from .draws import Draws, pooled
 from ..seeds import as_generator

@@ -17,8 +17,8 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor, nn
 
-from ..inputs.extents import Query
 from ..inputs.features import Features
+from ..inputs.follow_up import Query
 from .calibration import Calibration
 from .compiled_draws import Frozen
 from .extrapolation import Extrapolation
@@ -37,7 +37,7 @@ def pooled(means: Tensor, variances: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return mean, (means - mean).square().mean(0).sqrt(), variances.mean(0).sqrt()
 
 # %% ../../../nbs/estimator/predict/01_draws.ipynb #8445dc81
-def _heights(draws: int, outputs: int) -> np.ndarray:
+def _normal_scores(draws: int, outputs: int) -> np.ndarray:
     """Where each draw lies within a Gaussian doubt, in standard deviations: (draws, outputs)."""
     quantiles, rng = ndtri((np.arange(draws) + 0.5) / max(draws, 1)), np.random.RandomState(0)
     return np.stack([rng.permutation(quantiles) for _ in range(outputs)], -1)
@@ -73,7 +73,7 @@ class Draws(nn.Module):
             likelihood.extras
         )  # the outputs that do not describe the noise
         self.away = away or Extrapolation.nowhere(features.n_plain, self.n_located)
-        self.heights = _heights(len(self.theta), self.n_located)
+        self.heights = _normal_scores(len(self.theta), self.n_located)
 
     def __len__(self) -> int:
         return len(self.theta)
@@ -149,9 +149,11 @@ class Draws(nn.Module):
         if not isinstance(x, Query):
             return self._fast_outputs(x)
         f = self._fast_outputs(x.x)
-        if x.doubt is not None:
-            heights = _heights(len(f), self.n_located + 1)[:, None, 1:]  # other ones than `self.heights`
-            f[..., : self.n_located] += torch.from_numpy(heights * x.doubt[:, None])
+        if x.extra_sd is not None:
+            heights = _normal_scores(len(f), self.n_located + 1)[
+                :, None, 1:
+            ]  # other ones than `self.heights`
+            f[..., : self.n_located] += torch.from_numpy(heights * x.extra_sd[:, None])
         return f
 
     def _fast_outputs(self, x: np.ndarray) -> Tensor:
