@@ -182,9 +182,13 @@ def test_compilation_is_cached_between_runs():
 
 OTHER_TILES = """
 from numba.core import codegen, config
-config.CPU_FEATURES = "" if "+avx512f" in codegen.get_host_cpu_features() else "+avx512f"
-import add_nbs.kernels.arrays
+from numba.core.registry import cpu_target
+cpu_target.target_context  # fixes the instructions first, so that the pretence below changes only the tiles
+has_avx512 = "+avx512f" in codegen.get_host_cpu_features()
+config.CPU_FEATURES = "" if has_avx512 else "+avx512f"
+from add_nbs.kernels.arrays import WIDE
 config.CPU_FEATURES = ""
+assert WIDE == (16 if has_avx512 else 32)
 """
 
 
