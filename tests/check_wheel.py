@@ -95,10 +95,15 @@ def lend_kernels(site):
         shutil.copy(kernel, site / kernel.relative_to(TOP))
 
 
+def importers(package):
+    return [path for path in MODULES if f"\nimport {package}\n" in (TOP / path).read_text("utf-8")]
+
+
 def use(home, work):
-    kernels = [path for path in MODULES if "\nimport triton\n" in (TOP / path).read_text("utf-8")]
+    kernels, adapters = importers("triton"), importers("gymnasium")
     assert {path.parent.name for path in kernels} == {"gpu"}  # all the rest must import without Triton
-    modules = [path for path in MODULES if path.name[0] != "_" and path not in kernels]
+    assert [path.stem for path in adapters] == ["environments"]  # and without the `control` extra
+    modules = [path for path in MODULES if path.name[0] != "_" and path not in kernels + adapters]
     names = ", ".join(".".join(path.with_suffix("").parts) for path in modules)
     where = run(work, home / "bin" / "python", "-c", f"import {names}; print(add_nbs.__file__)")
     assert Path(where.strip()).is_relative_to(home), where
